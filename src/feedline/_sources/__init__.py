@@ -1,0 +1,1 @@
+"""Files to rows. Sources know nothing about pipes, workers or ranks."""
