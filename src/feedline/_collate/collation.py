@@ -1,0 +1,154 @@
+"""Collation with options, from a list of samples, a stream of them or a table."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline._collate.faults import Fault, Names, Path, quote
+from feedline._collate.leaves import is_stock
+from feedline._collate.padding import pad_field
+from feedline._collate.streaming import drain
+from feedline._collate.trees import field_names, is_namedtuple
+from feedline._collate.walk import DEFAULT_WALK, OptionWalk
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Collation:
+    """Turns samples into a batch. With no options it is `default_collate`.
+
+    Args:
+        pad: Padding values by key (a dict key, field name or tuple position, at any depth), or one
+            number for samples that are themselves sequences.
+        keep: Keys whose values stay in a list.
+        masks: Add `<key>_mask`, true on real values, for each padded key.
+        lenient: Also collate dataclasses, and keep a field that holds None as a list.
+    """
+
+    def __init__(
+        self,
+        pad: Mapping[Any, float] | float | None = None,
+        keep: Iterable[Hashable] = (),
+        masks: bool = False,
+        lenient: bool = False,
+    ) -> None:
+        self.pad: dict[Any, float] = {}
+        self.pad_whole: float | None = None
+        if isinstance(pad, Mapping):
+            self.pad = {key: _padding_value(value) for key, value in pad.items()}
+        elif pad is not None:
+            self.pad_whole = _padding_value(pad)
+        self.keep = frozenset([keep] if isinstance(keep, (str, int)) else keep)
+        self.masks, self.lenient = masks, lenient
+        self._keys = self.keep.union(self.pad)
+        if both := self.keep.intersection(self.pad):
+            raise ValueError(f"Both pad and keep name {_listed(both)}. Choose one of them.")
+        if self.keep and self.pad_whole is not None:
+            raise ValueError('keep needs samples with fields, so name those to pad: pad={"x": 0}.')
+
+    def __repr__(self) -> str:
+        options = {
+            "keep": sorted(self.keep, key=repr),
+            "masks": self.masks,
+            "lenient": self.lenient,
+        }
+        shown = [f"{name}={value!r}" for name, value in options.items() if value]
+        if self.pad or self.pad_whole is not None:
+            shown.insert(0, f"pad={self.pad or self.pad_whole!r}")
+        return f"Collation({', '.join(shown)})"
+
+    def __call__(self, samples: Sequence[Any], names: Names | None = None) -> Any:
+        """Collate `samples`. Error messages call the i-th one `names(i)`."""
+        return self._collate(samples, names, None)
+
+    def stream(self, samples: Iterator[Any], count: int, names: Names | None = None) -> Any:
+        """Collate at most `count` samples, copying their large fields as they are produced."""
+        if self.pad_whole is not None:
+            return self._collate(list(samples), names, None)
+        batch, ready = drain(iter(samples), count, self._keys)
+        return self._collate(batch, names, ready)
+
+    def cut(self, table: "pa.Table", sizes: Sequence[int]) -> Iterator[Any] | None:
+        """The batches of consecutive runs of rows, or None if the rows must be collated instead."""
+        from feedline._collate.columns import cut
+
+        columns = table.column_names
+        if sum(sizes) > table.num_rows or min(sizes, default=1) < 1:
+            raise ValueError(f"Cannot cut {table.num_rows} rows into batches of {list(sizes)}.")
+        if not len(sizes):
+            return iter(())
+        if (
+            self.pad_whole is not None
+            or not is_stock(dict)
+            or not 0 < len(columns) == len(set(columns))
+            or (self.masks and any(f"{key}_mask" in columns for key in self.pad))
+        ):
+            return None
+        if not self._keys.issubset(columns):
+            self(table.slice(0, sizes[0]).to_pylist())  # raises, unless the keys are nested ones
+        return cut(table, sizes, OptionWalk(self.pad, self.keep, self.masks, self.lenient))
+
+    def _collate(
+        self, samples: Sequence[Any], names: Names | None, ready: Mapping[Path, Any] | None
+    ) -> Any:
+        try:
+            if self.pad_whole is not None:
+                values, mask = pad_field(samples, self.pad_whole, self.masks, ())
+                return values if mask is None else [values, mask]
+            if not (self._keys or self.lenient or ready):
+                return DEFAULT_WALK.node(samples, ())
+            walk = OptionWalk(self.pad, self.keep, self.masks, self.lenient, ready)
+            batch = walk.node(samples, ())
+        except Fault as fault:
+            raise fault.error(names) from fault.__cause__
+        if len(walk.seen) != len(self._keys):
+            self._check_keys(samples)
+        return batch
+
+    def _check_keys(self, samples: Sequence[Any]) -> None:
+        present = {key for sample in samples for key in _keys_in(sample, top=True)}
+        if unknown := self._keys - present:
+            option = "pad" if unknown.intersection(self.pad) else "keep"
+            unknown = unknown.intersection(self.pad) or unknown
+            raise ValueError(
+                f"{option} names {_listed(unknown)}, which no sample of this batch has.\n"
+                + (f"Choose from {_listed(present)}." if present else "The samples have no fields.")
+            )
+
+
+def _padding_value(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, Real):
+        raise TypeError(
+            f"A padding value must be a number, not {value!r}.\n"
+            'Write pad={"tokens": 0}, or pad=0 for samples that are themselves sequences.'
+        )
+    return value
+
+
+def _keys_in(value: Any, top: bool = False) -> Iterator[Any]:
+    """Every key that `pad` or `keep` could name in a sample."""
+    children: Iterable[Any]
+    if isinstance(value, Mapping):
+        yield from value
+        children = value.values()
+    elif isinstance(value, (tuple, list)):
+        if top or isinstance(value, tuple):
+            yield from range(len(value))
+        yield from value._fields if is_namedtuple(value) else ()  # type: ignore[union-attr]
+        children = value
+    else:
+        names = field_names(value) or []
+        yield from names
+        children = [getattr(value, name) for name in names]
+    for child in children:
+        yield from _keys_in(child)
+
+
+def _listed(keys: Iterable[Any]) -> str:
+    quoted = sorted(map(quote, keys))
+    return ", ".join(quoted[:20]) + (", ..." if len(quoted) > 20 else "")

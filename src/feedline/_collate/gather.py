@@ -1,0 +1,185 @@
+"""Fetches and collates a batch of in-memory data with one gather per column."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+from feedline._collate.leaves import SCALAR_DTYPES, is_stock
+from feedline._collate.memory import (
+    INT64,
+    LARGE,
+    Array,
+    empty_array,
+    empty_tensor,
+    is_plain_array,
+    is_plain_tensor,
+    placed,
+    use_allocator,
+)
+from feedline._collate.walk import default_collate
+
+_SAMPLE_TYPES = (torch.Tensor, np.ndarray, np.memmap, tuple, dict, *SCALAR_DTYPES)
+_WRAPPERS = (TensorDataset, Subset, ConcatDataset, StackDataset)
+
+
+class _Unfit(Exception):
+    """The data, as it is now, has to be fetched sample by sample."""
+
+
+def gatherer(dataset: Any) -> Callable[[Array], Any] | None:
+    """A quick `default_collate([dataset[i] for i in indices])`, if `dataset` allows one."""
+    return _Gatherer(dataset) if is_stock(*_SAMPLE_TYPES) and _in_memory(dataset) else None
+
+
+def _wrapper(kind: type) -> type | None:
+    """The class of torch's that datasets of this type read exactly like."""
+    for known in _WRAPPERS:
+        if issubclass(kind, known) and all(
+            getattr(kind, method, None) is getattr(known, method, None)
+            for method in ("__getitem__", "__getitems__")
+        ):
+            return known
+    return None
+
+
+def _is_column(data: Any) -> bool:
+    if type(data) is torch.Tensor:
+        dense = data.layout is torch.strided and not (data.is_nested or data.is_quantized)
+        return dense and data.ndim > 0 and not data.requires_grad
+    return is_plain_array(data) and (
+        data.ndim > 1 or (data.ndim == 1 and data.dtype.type in SCALAR_DTYPES)
+    )
+
+
+def _in_memory(data: Any) -> bool:
+    kind = _wrapper(type(data))
+    if kind is None:
+        return _is_column(data)
+    if "__getitems__" in vars(data):
+        return False
+    if kind is TensorDataset:
+        return all(map(_is_column, data.tensors))
+    if kind is Subset:
+        return _in_memory(data.dataset)
+    parts = data.datasets
+    return all(map(_in_memory, parts.values() if isinstance(parts, dict) else parts))
+
+
+class _Gatherer:
+    """Reads the dataset's attributes anew for each batch, so that every change to it shows."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.wrappers: dict[type, type | None] = {}
+
+    def __call__(self, indices: Array) -> Any:
+        if len(indices) and is_stock(*_SAMPLE_TYPES):
+            try:
+                return self.gather(self.dataset, indices)
+            except (_Unfit, IndexError):
+                pass  # the dataset raises its own error for a bad index
+        return default_collate([self.dataset[index] for index in indices.tolist()])
+
+    def gather(self, data: Any, indices: Array) -> Any:
+        kind = type(data)
+        if kind is torch.Tensor:
+            return _take_tensor(data, indices)
+        if kind not in self.wrappers:
+            self.wrappers[kind] = _wrapper(kind)
+        wrapper = self.wrappers[kind]
+        if wrapper is TensorDataset:
+            return [self.gather(column, indices) for column in data.tensors]
+        if wrapper is Subset:
+            return self.gather(data.dataset, _look_up(data.indices, indices))
+        if wrapper is ConcatDataset:
+            return self.concatenated(data, indices)
+        if wrapper is StackDataset:
+            if isinstance(data.datasets, dict):
+                return {key: self.gather(part, indices) for key, part in data.datasets.items()}
+            return [self.gather(part, indices) for part in data.datasets]
+        if not _is_column(data):
+            raise _Unfit
+        return _take_array(np.asarray(data), indices)
+
+    def concatenated(self, data: Any, indices: Array) -> Any:
+        starts = np.array([0, *data.cumulative_sizes])
+        indices = _in_range(indices, int(starts[-1]))
+        order = indices.argsort()
+        ordered = indices[order]
+        edges = ordered.searchsorted(starts)
+        allocate = use_allocator(None)  # the parts are only scratch
+        try:
+            parts = [
+                self.gather(data.datasets[i], ordered[edges[i] : edges[i + 1]] - starts[i])
+                for i in np.flatnonzero(edges[1:] > edges[:-1]).tolist()
+            ]
+        finally:
+            use_allocator(allocate)
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return _merge(parts, back)
+
+
+def _merge(parts: list[Any], order: Array) -> Any:
+    """Join batches of one structure and put their rows in `order`."""
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts):
+        raise _Unfit
+    if isinstance(first, torch.Tensor):
+        if len({(part.dtype, part.shape[1:], part.device) for part in parts}) > 1:
+            raise _Unfit
+        return _take_tensor(torch.cat(parts), order)
+    keys = list(first) if isinstance(first, dict) else range(len(first))
+    if any(len(x) != len(first) or (isinstance(x, dict) and list(x) != keys) for x in parts):
+        raise _Unfit
+    merged = {key: _merge([part[key] for part in parts], order) for key in keys}
+    return merged if isinstance(first, dict) else list(merged.values())
+
+
+def _in_range(indices: Array, length: int) -> Array:
+    """`indices` counted from the start."""
+    low, high = indices[indices.argmin()], indices[indices.argmax()]
+    if low < -length or high >= length:
+        raise IndexError
+    return indices if low >= 0 else indices % length
+
+
+def _look_up(table: Any, indices: Array) -> Array:
+    """`table[i]` for each index, where `table` is the `indices` of a Subset."""
+    if type(table) is range:
+        return _in_range(indices, len(table)) * table.step + table.start
+    if type(table) is torch.Tensor:
+        found = _take_tensor(table, indices).numpy(force=True)
+    elif type(table) is np.ndarray:
+        found = table[indices]
+    else:
+        found = np.array([table[index] for index in indices.tolist()])
+    if found.ndim != 1 or found.dtype.kind not in "iu" or not np.can_cast(found.dtype, INT64):
+        raise _Unfit
+    return found.astype(INT64, copy=False)
+
+
+def _take_array(array: Array, indices: Array) -> torch.Tensor:
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):  # `take` would first copy the whole array
+        return placed(torch.from_numpy(np.ascontiguousarray(array[indices])))
+    if array.nbytes * len(indices) < LARGE * len(array):
+        return torch.from_numpy(array.take(indices, 0))
+    indices = _in_range(indices, len(array))
+    out = empty_array((len(indices), *array.shape[1:]), array.dtype)
+    # With the default mode, `take` fills a temporary and copies that to `out`.
+    return torch.from_numpy(array.take(indices, 0, out, "clip"))
+
+
+def _take_tensor(tensor: torch.Tensor, indices: Array) -> torch.Tensor:
+    if not _is_column(tensor):
+        raise _Unfit
+    # Checked here because a bad index on a GPU would end the process's use of it.
+    index = torch.from_numpy(np.array(_in_range(indices, len(tensor))))
+    if not is_plain_tensor(tensor):
+        return tensor.index_select(0, index.to(tensor.device))
+    out = empty_tensor((len(indices), *tensor.shape[1:]), tensor.dtype)
+    return torch.index_select(tensor, 0, index, out=out)

@@ -1,0 +1,142 @@
+"""Copies the large fields of each sample into the batch while they are still in cache."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline._collate.faults import Path
+from feedline._collate.leaves import is_stock
+from feedline._collate.memory import (
+    LARGE,
+    empty_array,
+    empty_tensor,
+    is_plain_array,
+    is_plain_tensor,
+)
+from feedline._collate.trees import field_names, is_namedtuple, like_dataclass
+
+# Smaller fields cost more to handle one by one than the cache saves.
+_MIN_FIELD = 32 * 1024
+# A longer sequence is a list of values, and not worth searching.
+_MAX_POSITIONS = 16
+_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+
+
+class Sink:
+    """The batch buffer of one field. It closes at the first value unlike those before."""
+
+    def __init__(self, first: Any, count: int, path: Path) -> None:
+        self.path, self.kind, self.dtype, self.shape = path, type(first), first.dtype, first.shape
+        self.is_tensor = self.kind is torch.Tensor
+        empty: Any = empty_tensor if self.is_tensor else empty_array
+        self.buffer = empty((count, *first.shape), first.dtype)
+        self.filled = 0
+
+    def absorb(self, value: Any, position: int) -> Any:
+        """Copy `value` in. Its row is returned in its place, in case a later value differs."""
+        if (
+            position != self.filled
+            or not (is_plain_tensor if self.is_tensor else is_plain_array)(value)
+            or value.dtype != self.dtype
+            or value.shape != self.shape
+        ):
+            return value
+        row = self.buffer[position]
+        if self.is_tensor:
+            row.copy_(value)
+        else:
+            row[...] = value
+        self.filled += 1
+        return row
+
+    def result(self) -> Any:
+        """The collated field."""
+        rows = self.buffer if self.filled == len(self.buffer) else self.buffer[: self.filled]
+        return rows if self.is_tensor else torch.from_numpy(rows)
+
+
+class Route:
+    """Leads from a container to the sinks below it."""
+
+    def __init__(self, kind: type, steps: "dict[Any, Route | Sink]") -> None:
+        self.kind, self.steps = kind, steps
+
+    def absorb(self, sample: Any, position: int) -> Any:
+        """A copy of `sample` that holds rows of the batch in place of its large fields."""
+        if type(sample) is not self.kind:
+            return sample
+        steps = self.steps.items()
+        if isinstance(sample, dict):
+            clone = sample.copy()
+            for key, step in steps:
+                if key in sample:
+                    clone[key] = step.absorb(sample[key], position)
+            return clone
+        if isinstance(sample, (list, tuple)):
+            items = list(sample)
+            for key, step in steps:
+                if key < len(items):
+                    items[key] = step.absorb(items[key], position)
+            return self.kind(*items) if is_namedtuple(sample) else self.kind(items)
+        rows = {key: step.absorb(getattr(sample, key), position) for key, step in steps}
+        return like_dataclass(sample, rows)
+
+
+def plan(
+    value: Any, count: int, skip: Container[Any], path: Path, sinks: list[Sink]
+) -> Route | Sink | None:
+    """Make a sink for each large field of the first sample, except below the keys in `skip`."""
+    kind = type(value)
+    if kind is np.ndarray or kind is torch.Tensor or kind is np.memmap:
+        plain = is_plain_tensor if kind is torch.Tensor else is_plain_array
+        size = value.numel() * value.itemsize if kind is torch.Tensor else value.nbytes
+        if size < _MIN_FIELD or size * count < LARGE:
+            return None
+        if not plain(value) or not is_stock(kind, torch.Tensor):
+            return None
+        sinks.append(Sink(value, count, path))
+        return sinks[-1]
+    labels = None
+    children: Any
+    if kind is dict or kind is OrderedDict:
+        children = value.items()
+    elif kind is tuple or kind is list or is_namedtuple(value):
+        children = enumerate(value) if len(value) <= _MAX_POSITIONS else ()
+        labels = getattr(value, "_fields", None)
+    elif (names := field_names(value)) and not hasattr(value, "__getitem__"):
+        children = [(name, getattr(value, name)) for name in names]
+    else:
+        return None
+    if not is_stock(kind):
+        return None
+    steps = {}
+    for key, child in children:
+        kind = type(child)
+        if kind in _SCALARS or (kind is np.ndarray and child.nbytes < _MIN_FIELD):
+            continue
+        label = labels[key] if labels else key
+        if key in skip or label in skip:
+            continue
+        if step := plan(child, count, skip, (*path, label), sinks):
+            steps[key] = step
+    return Route(type(value), steps) if steps else None
+
+
+def drain(
+    samples: Iterator[Any], count: int, skip: Container[Any]
+) -> tuple[list[Any], dict[Path, Any] | None]:
+    """All the samples, and by path the fields that were collated on the way."""
+    batch: list[Any] = []
+    sinks: list[Sink] = []
+    route = None
+    for sample in samples:
+        if not batch:
+            route = plan(sample, count, skip, (), sinks)
+        if route is None:
+            return [sample, *samples], None
+        batch.append(route.absorb(sample, len(batch)))
+        del sample  # lets the next sample reuse its memory
+    return batch, {sink.path: sink.result() for sink in sinks if sink.filled == len(batch)}
