@@ -1,0 +1,75 @@
+"""Decompression chosen by suffix."""
+
+import io
+import lzma
+import zlib
+from typing import Any, BinaryIO
+
+CODECS = {
+    ".gz": "gzip",
+    ".tgz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".lz4": "lz4",
+}
+_BUFFER = 1 << 18
+
+
+def codec_of(name: str) -> str | None:
+    """The codec that a file name's last suffix stands for."""
+    return CODECS.get(name[name.rfind(".") :].lower())
+
+
+def decompress(raw: BinaryIO, codec: str, name: str) -> BinaryIO:
+    """A stream of the decompressed bytes that owns `raw` and names the file in its errors."""
+    return io.BufferedReader(_Decompressed(raw, codec, name), _BUFFER)
+
+
+def decoder(raw: Any, codec: str) -> Any:
+    """The library's own reader for a codec. All of them read concatenated streams."""
+    if codec == "gzip":
+        import gzip
+
+        return gzip.GzipFile(fileobj=raw, mode="rb")
+    if codec == "bz2":
+        import bz2
+
+        return bz2.BZ2File(raw)
+    if codec == "xz":
+        return lzma.LZMAFile(raw)
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(raw, codec)
+
+
+class _Decompressed(io.RawIOBase):
+    def __init__(self, raw: BinaryIO, codec: str, name: str) -> None:
+        self._raw, self._codec, self.name = raw, codec, name
+        self._decoder = decoder(raw, codec)
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._decoder.readinto(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if self.name in str(error):  # The store failed, and has said so.
+                raise
+            raise OSError(
+                f"{self.name} is cut short, damaged or not {self._codec} data: {error}"
+            ) from error
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with self._raw:
+                self._decoder.close()

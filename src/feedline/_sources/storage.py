@@ -1,0 +1,191 @@
+"""From what users pass as a path to a sequence of files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from feedline._packed import PackedList
+from feedline._sources.compression import CODECS
+from feedline._sources.file import File, LocalFile
+from feedline._sources.urls import expand, is_url, redact
+
+if TYPE_CHECKING:
+    from feedline._sources.remote import Remote
+
+__all__ = ["File", "Files", "Paths", "find_files"]
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# Not every leading underscore: cameras name photos like _DSC0001.JPG.
+_LITTER = re.compile(
+    r"\.|~\$|(_SUCCESS|_metadata|_common_metadata|_temporary|_delta_log|_(started|committed)_\d+"
+    r"|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|.*_\$folder\$)$"
+)
+
+
+class Files(Sequence[File]):
+    """Files whose paths are held in flat buffers, so forked workers share them."""
+
+    def __init__(self, entries: Iterable[Any], remote: Remote | None) -> None:
+        self._entries = PackedList(entries)
+        self._folder = os.getcwd()
+        self._remote = remote
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @overload
+    def __getitem__(self, index: int) -> File: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[File]: ...
+
+    def __getitem__(self, index: int | slice) -> File | list[File]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        entry = self._entries[index]
+        if type(entry) is str:
+            return LocalFile(entry, self._folder)
+        assert self._remote is not None
+        return self._remote.file(*entry)
+
+    def __repr__(self) -> str:
+        return f"Files({len(self):,}, first={self[0].url!r})" if self else "Files(0)"
+
+    @property
+    def all_local(self) -> bool:
+        """Whether every file is on this machine."""
+        return self._remote is None
+
+
+def find_files(
+    paths: Paths, suffixes: Iterable[str] | None = None, **storage_options: Any
+) -> Files:
+    """The files that a path, folder, glob, `{000..127}` range, URL or list of these stands for.
+
+    Each folder or glob is listed in sorted order, without hidden files and litter; a list keeps
+    its own order. `suffixes` filters folders, in any letter case and compressed forms included.
+    """
+    patterns = as_patterns(paths)
+    remote = remote_for(patterns, storage_options)
+    finder = Finder(suffixes, remote)
+    return Files((entry for pattern in patterns for entry in finder.find(pattern)), remote)
+
+
+def as_patterns(paths: Paths) -> list[str]:
+    """One or many paths as a list of strings, with `file://` and `~` resolved."""
+    many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns = []
+    for path in paths if many else [paths]:  # type: ignore[union-attr]
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise TypeError(f"Expected a path, a URL or a list of them, not {type(path).__name__}.")
+        text = os.fsdecode(path).removeprefix("file://")
+        patterns.append(os.path.expanduser(text) if text.startswith("~") else text)
+    if not patterns:
+        raise FileNotFoundError("The list of paths is empty.")
+    return patterns
+
+
+def remote_for(patterns: list[str], options: dict[str, Any]) -> Remote | None:
+    """The access to remote stores that these patterns need, if any."""
+    from feedline._sources.remote import Remote
+
+    if any(map(is_url, patterns)):
+        return Remote(**options)
+    # Options that nothing would use are most likely a misspelt argument of the reader.
+    if unknown := sorted(options.keys() - Remote.OPTIONS):
+        raise TypeError(
+            f"Unexpected keyword argument {unknown[0]!r}. Storage options apply to URLs only."
+        )
+    return None
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, or bookkeeping left by another program."""
+    return _LITTER.match(name) is not None
+
+
+class Finder:
+    """Resolves patterns to entries of `Files`."""
+
+    def __init__(
+        self, suffixes: Iterable[str] | None, remote: Remote | None, *, compressed: bool = True
+    ) -> None:
+        self._remote = remote
+        self._suffixes = ["." + suffix.lower().lstrip(".") for suffix in suffixes or ()]
+        packings = ["", *CODECS] if compressed else [""]
+        endings = tuple(suffix + packing for suffix in self._suffixes for packing in packings)
+        self._wanted: Callable[[str], bool] = (
+            (lambda name: name.lower().endswith(endings)) if endings else bool
+        )
+
+    def find(self, pattern: str) -> Iterator[Any]:
+        """The entries of one pattern. Each name in a range must exist."""
+        literal = "{" not in pattern or os.path.lexists(pattern)
+        for path in [pattern] if literal else expand(pattern):
+            entries = self._remote_entries(path) if is_url(path) else self._local_entries(path)
+            if (first := next(entries, None)) is None:
+                raise FileNotFoundError(self._nothing_in(path))
+            yield first
+            yield from entries
+
+    def _nothing_in(self, path: str) -> str:
+        kinds = f" ending in {', '.join(self._suffixes)}" if self._suffixes else ""
+        if os.path.isdir(path):
+            cure = " Name the files, or pass a glob, to read others." if kinds else ""
+            return f"The folder {path!r} holds no files{kinds}.{cure}"
+        if glob.has_magic(redact(path)):
+            return f"No file matches {redact(path)!r}."
+        return f"No such file, or folder with files{kinds}: {redact(path)!r}."
+
+    def _remote_entries(self, url: str) -> Iterator[Any]:
+        assert self._remote is not None
+        return iter(self._remote.find(url, self._wanted, is_litter))
+
+    def _local_entries(self, path: str) -> Iterator[str]:
+        named = os.path.exists(path)
+        for match in [path] if named else _glob(path):
+            if not os.path.isdir(match):
+                yield match
+            elif named or "**" not in path:  # A recursive glob reaches their files by itself.
+                yield from walk(match, self._wanted, is_litter)
+
+
+def _glob(pattern: str) -> list[str]:
+    if not glob.has_magic(pattern):
+        return []
+    # Folders that exist are names, not patterns, whatever brackets they hold.
+    root = next((parent for parent in Path(pattern).parents if parent.is_dir()), Path())
+    rest = Path(pattern).relative_to(root)
+    spelt = set(rest.parts)
+    return [
+        os.path.join(root, match) if root.parts else match
+        for match in sorted(set(glob.glob(str(rest), root_dir=root, recursive=True)))
+        if not any(is_litter(part) and part not in spelt for part in match.split(os.sep))
+    ]
+
+
+def walk(
+    folder: str,
+    wanted: Callable[[str], bool],
+    skipped: Callable[[str], bool],
+    ancestors: tuple[str, ...] = (),
+) -> Iterator[str]:
+    """The files below a folder, sorted by path. Links are followed, but never in a circle."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as entries:
+        names = [entry.name + os.sep if entry.is_dir() else entry.name for entry in entries]
+    prefix = os.path.join(folder, "")
+    for name in sorted(names):
+        if name[-1] != os.sep:
+            if wanted(name) and not skipped(name):
+                yield prefix + name
+        elif not skipped(name[:-1]):
+            yield from walk(prefix + name, wanted, skipped, (*ancestors, real))

@@ -1,0 +1,62 @@
+"""Paths and URLs as text: ranges, and the form that is safe to show."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+MAX_EXPANSION = 10_000_000
+
+_PROTOCOL = re.compile(r"[A-Za-z][\w+.-]+://|[A-Za-z][\w+.-]+::.*://")
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+# A password pasted without escaping may hold a slash, which a port number never precedes.
+_RAW_USERINFO = re.compile(r"(?<=://)[^/\s:\[]+:(?!\d*(?:/|$)|:)\S*@")
+_QUERY = re.compile(r"(://[^?\s]*)\?(?:(?!::)[^\s'\"])*")
+_WEB_OR_PARAMETERS = re.compile(r"https?://|\?[^/]*=", re.IGNORECASE)
+_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_RANGE = re.compile(r"(\d+)\.\.(\d+)")
+
+
+def is_url(path: str) -> bool:
+    """Whether a path names a protocol."""
+    return "://" in path and _PROTOCOL.match(path) is not None
+
+
+def is_web(url: str) -> bool:
+    """Whether a URL is plain HTTP or HTTPS."""
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def redact(text: str) -> str:
+    """Text without the user names, passwords and query strings of the URLs in it."""
+    if "://" not in text:
+        return text
+    if "?" in text and _WEB_OR_PARAMETERS.search(text):
+        text = _QUERY.sub(r"\1", text)
+    return _USERINFO.sub("", _RAW_USERINFO.sub("", text)) if "@" in text else text
+
+
+def expand(pattern: str) -> Iterator[str]:
+    """Every spelling of a pattern with `{000..127}` ranges or `{a,b}` choices, in order."""
+    pieces = _BRACES.split(pattern)
+    parts = [_choices(piece, pattern) if i % 2 else [piece] for i, piece in enumerate(pieces)]
+    _check_size(math.prod(map(len, parts)), pattern)
+    return map("".join, itertools.product(*parts))
+
+
+def _choices(inside: str, pattern: str) -> Sequence[str]:
+    if not (bounds := _RANGE.fullmatch(inside)):
+        return inside.split(",")
+    low, high = bounds.groups()
+    if int(low) > int(high):
+        raise ValueError(f"The range {{{inside}}} in {redact(pattern)!r} must count upwards.")
+    _check_size(int(high) - int(low) + 1, pattern)
+    width = len(low) if low.startswith("0") else 0
+    return [str(number).zfill(width) for number in range(int(low), int(high) + 1)]
+
+
+def _check_size(count: int, pattern: str) -> None:
+    if count > MAX_EXPANSION:
+        raise ValueError(
+            f"{redact(pattern)!r} stands for {count:,} names; the limit is {MAX_EXPANSION:,}."
+        )
