@@ -1,0 +1,61 @@
+# Each target builds the environment it needs. A stamp in the environment records each install, so
+# pip runs again only after pyproject.toml changes.
+
+PYTHON ?= python3
+VENV ?= .venv
+ROWS ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+
+.PHONY: demo test lint bench soak docs
+# Two pips must not write to one environment at once.
+.NOTPARALLEL:
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/.test $(VENV)/.torchdata09
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# mypy needs the types of every optional dependency, which the test environment has.
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ROWS) $(ARGS)
+
+soak: $(VENV)/.test
+	$(BIN)/python tests/soak.py $(ARGS)
+
+docs: $(VENV)/.test
+	$(BIN)/python tools/reference.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "feedline needs Python 3.11 or later. Name one with PYTHON=python3.12." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# pip reads dependency groups from 25.1 on.
+$(VENV)/.pip: | $(BIN)/python
+	$(INSTALL) "pip>=25.1"
+	@touch $@
+
+$(VENV)/.demo: PROJECT := -e .
+$(VENV)/.test: PROJECT := -e ".[text,vision,ray]"
+$(VENV)/.bench: PROJECT := -e ".[text,vision]"
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(VENV)/.pip
+	$(INSTALL) --group $* $(PROJECT)
+	@touch $@
+
+# The last torchdata with DataPipes, which tests run in a subprocess as a reference. It stays off
+# the path because it shares its name with current torchdata. It has no wheels for newer Pythons,
+# and the tests use none of its compiled code.
+$(VENV)/.torchdata09: | $(VENV)/.pip
+	$(INSTALL) --upgrade --no-deps --only-binary :all: --python-version 3.11 \
+		--target $(VENV)/torchdata09 torchdata==0.9.0
+	@touch $@
