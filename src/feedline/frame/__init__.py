@@ -1,0 +1,18 @@
+"""Typed columns and frames on Arrow, with TorchArrow's interface."""
+
+from feedline.frame import dtypes
+from feedline.frame._column import Column, column
+from feedline.frame._dataframe import DataFrame, dataframe
+from feedline.frame._tensors import PackedList, PackedMap, PadSequence, WithPresence
+
+__all__ = [
+    "Column",
+    "DataFrame",
+    "PackedList",
+    "PackedMap",
+    "PadSequence",
+    "WithPresence",
+    "column",
+    "dataframe",
+    "dtypes",
+]

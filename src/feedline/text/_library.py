@@ -1,0 +1,85 @@
+"""The calls into `tokenizers`. Ids leave here packed as int64 bytes, which join and slice fast."""
+
+import copy
+import os
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline._extras import require
+
+ID_SIZE = 8
+_SEPARATOR = "\0"
+_GAP = array("q", [-2]).tobytes()
+_WORDS_PER_TEXT = 64
+
+
+def _stay_on_one_thread() -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child has the library's thread pool without its threads, and would wait on it.
+    os.register_at_fork(after_in_child=_stay_on_one_thread)
+
+
+def tokenizers() -> Any:
+    return require("tokenizers", "text")
+
+
+def pack(ids: Sequence[int]) -> bytes:
+    return array("q", ids).tobytes()
+
+
+def unpack(packed: bytes) -> list[int]:
+    return array("q", packed).tolist()
+
+
+def is_random(backend: Any) -> bool:
+    """Whether the model samples its splits, as with BPE dropout."""
+    return any(getattr(backend.model, name, None) for name in ("dropout", "alpha"))
+
+
+def bare_copy(backend: Any) -> Any:
+    """Copy a tokenizer without its padding, truncation and special-token template."""
+    # Sharing the model saves rebuilding it, which takes a second for the largest.
+    twin = tokenizers().Tokenizer(backend.model)
+    twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    added = backend.get_added_tokens_decoder()
+    twin.add_tokens([added[index] for index in sorted(added)])
+    if any(twin.token_to_id(token.content) != index for index, token in added.items()):
+        twin = copy.deepcopy(backend)
+        twin.no_padding()
+        twin.no_truncation()
+    twin.encode_special_tokens = backend.encode_special_tokens
+    return twin
+
+
+def encode(backend: Any, texts: list[str]) -> list[bytes]:
+    """Encode each text."""
+    return [pack(row.ids) for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+class ShortTexts:
+    """Encodes many short texts at half the cost, by joining them with a token of its own."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._joining = None
+        added = backend.get_added_tokens_decoder().values()
+        if not any(_SEPARATOR in token.content for token in added):
+            self._joining = bare_copy(backend)
+            self._joining.add_tokens([tokenizers().AddedToken(_SEPARATOR, normalized=False)])
+            self._separator = self._joining.token_to_id(_SEPARATOR)
+
+    def __call__(self, texts: list[str]) -> list[bytes]:
+        if self._joining is not None and len(texts) > 1:
+            starts = range(0, len(texts), _WORDS_PER_TEXT)
+            joined = [_SEPARATOR.join(texts[i : i + _WORDS_PER_TEXT]) for i in starts]
+            ids = np.frombuffer(_GAP.join(encode(self._joining, joined)), np.int64)
+            results = np.where(ids == self._separator, -2, ids).tobytes().split(_GAP)
+            if len(results) == len(texts):  # Otherwise a text holds the separator itself.
+                return results
+        return encode(self._backend, texts)
