@@ -1,5 +1,6 @@
 """A list that forked workers can read without copying it."""
 
+import io
 import operator
 import pickle
 from array import array
@@ -8,6 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar, overload
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 T = TypeVar("T")
@@ -94,9 +96,25 @@ class PackedList(Sequence[T]):
         return f"PackedList([{shown}{rest}])"
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # One row of a tensor would otherwise bring the whole tensor along.
+        if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
+            if value.layout is not torch.strided or value.is_nested or vars(value):
+                return NotImplemented
+            own = value.clone()
+            try:
+                return torch.from_numpy, (own.numpy(),)  # also far quicker to load
+            except TypeError:  # NumPy lacks the dtype
+                return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
 def _pickled(item: object, position: int) -> bytes:
+    file = io.BytesIO()
     try:
-        return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
     except Exception as error:
         error.add_note(f"PackedList pickles its items, and item {position} cannot be pickled.")
         raise
+    return file.getvalue()

@@ -1,12 +1,12 @@
 """Cuts an Arrow table into batches without making a Python object of each number."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise, starmap
-from operator import methodcaller
+from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from feedline._collate.faults import Fault
@@ -15,7 +15,12 @@ from feedline._collate.memory import BOOL, FLOAT64, INT64, LARGE, TORCH_DTYPES, 
 from feedline._collate.padding import fits, scatter
 from feedline._collate.walk import OptionWalk
 
-_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_TEXT = {
+    kind.id: wide
+    for narrow, wide in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary()))
+    for kind in (narrow, wide)
+}
+_FLOATS = {pa.float32().id, pa.float64().id}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -24,9 +29,8 @@ def cut(table: Any, sizes: Sequence[int], walk: OptionWalk) -> Iterator[dict[str
     runs = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
     names = table.column_names
     table = table.slice(0, sum(sizes))
-    columns = [
-        _column(name, column, runs, walk) for name, column in zip(names, table.columns, strict=True)
-    ]
+    longest = max(sizes)
+    columns = [_column(name, table[name], runs, longest, walk) for name in names]
     padded = [name for name in names if name in walk.pad]
     try:
         for values in zip(*columns, strict=True):
@@ -40,7 +44,9 @@ def cut(table: Any, sizes: Sequence[int], walk: OptionWalk) -> Iterator[dict[str
         raise fault.error(None) from fault.__cause__
 
 
-def _column(name: str, column: Any, runs: list[slice], walk: OptionWalk) -> Iterator[Any]:
+def _column(
+    name: str, column: Any, runs: list[slice], longest: int, walk: OptionWalk
+) -> Iterator[Any]:
     """The column's value in each batch; for a padded column, with its mask or None."""
 
     def by_rows(run: slice) -> Any:
@@ -48,10 +54,10 @@ def _column(name: str, column: Any, runs: list[slice], walk: OptionWalk) -> Iter
         return (value, mask) if name in walk.pad else value
 
     kind = column.type
-    if pa.types.is_dictionary(kind) and kind.value_type in _TEXT:
-        column = column.cast(kind := kind.value_type)
+    if pa.types.is_dictionary(kind) and kind.value_type.id in _TEXT:
+        column = column.cast(kind := _TEXT[kind.value_type.id])
     if name not in walk.pad:
-        if kind in _TEXT and (walk.lenient or not column.null_count) and is_stock(str, bytes):
+        if kind.id in _TEXT and (walk.lenient or not column.null_count) and is_stock(str, bytes):
             return map(column.to_numpy().tolist().__getitem__, runs)
         if name in walk.keep:
             return map(column.to_pylist().__getitem__, runs)
@@ -63,7 +69,7 @@ def _column(name: str, column: Any, runs: list[slice], walk: OptionWalk) -> Iter
         if lengths and fits(walk.pad[name], TORCH_DTYPES[dtype]):
             return _padded(values, dtype, lengths, runs, walk.pad[name], walk.masks, by_rows)
     elif not lengths:
-        return _numbers(values, dtype, runs)
+        return _numbers(values, dtype, runs, longest)
     elif len(lengths) == 1:
         return _transposed(values, dtype, lengths[0], runs, by_rows)
     return map(by_rows, runs)
@@ -71,8 +77,6 @@ def _column(name: str, column: Any, runs: list[slice], walk: OptionWalk) -> Iter
 
 def _flatten(column: Any) -> tuple[Array, np.dtype[Any], list[Array]] | None:
     """A column's numbers, their dtype in a batch, and the lengths of its lists at each depth."""
-    import pyarrow.compute as pc
-
     lengths = []
     while isinstance(column.type, _LISTS) and not isinstance(column.type, pa.MapType):
         if column.null_count:
@@ -84,20 +88,18 @@ def _flatten(column: Any) -> tuple[Array, np.dtype[Any], list[Array]] | None:
         return None
     if pa.types.is_integer(kind):
         values = column.to_numpy()
-        return None if kind == pa.uint64() and (values >> 63).any() else (values, INT64, lengths)
-    if kind in (pa.float32(), pa.float64()):
+        too_large = values.dtype == np.uint64 and (values >> 63).any()
+        return None if too_large else (values, INT64, lengths)
+    if kind.id in _FLOATS:
         return column.to_numpy(), FLOAT64, lengths
-    return (column.to_numpy(), BOOL, lengths) if kind == pa.bool_() else None
+    return (column.to_numpy(), BOOL, lengths) if pa.types.is_boolean(kind) else None
 
 
-def _numbers(values: Array, dtype: np.dtype[Any], runs: list[slice]) -> Iterator[Any]:
+def _numbers(values: Array, dtype: np.dtype[Any], runs: list[slice], longest: int) -> Iterator[Any]:
     parts = map(values.__getitem__, runs)
-    if len(values) * dtype.itemsize >= LARGE and any(
-        (run.stop - run.start) * dtype.itemsize >= LARGE for run in runs
-    ):
+    if longest * dtype.itemsize >= LARGE:
         return (copied(part, dtype) for part in parts)
-    copy = np.ndarray.copy if values.dtype == dtype else methodcaller("astype", dtype)
-    return map(torch.from_numpy, map(copy, parts))
+    return map(torch.from_numpy, map(np.ndarray.astype, parts, repeat(dtype)))
 
 
 def _inner_runs(lengths: Array, runs: list[slice]) -> list[slice]:

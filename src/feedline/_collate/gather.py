@@ -1,6 +1,8 @@
 """Fetches and collates a batch of in-memory data with one gather per column."""
 
+import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from feedline._collate.leaves import SCALAR_DTYPES, is_stock
 from feedline._collate.memory import (
     INT64,
     LARGE,
+    NUMPY_DTYPES,
     Array,
     empty_array,
     empty_tensor,
@@ -54,6 +57,28 @@ def _is_column(data: Any) -> bool:
     )
 
 
+def _has_view(tensor: torch.Tensor) -> bool:
+    return (
+        is_plain_tensor(tensor)
+        and tensor.dtype in NUMPY_DTYPES
+        and tensor.ndim > 0
+        and tensor.numel() > 0
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _view(tensor: torch.Tensor) -> Array:
+    """`tensor.numpy()`, which we avoid because it forbids resizing the user's tensor for good."""
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "typestr": NUMPY_DTYPES[tensor.dtype].str,
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor.detach()))
+
+
 def _in_memory(data: Any) -> bool:
     kind = _wrapper(type(data))
     if kind is None:
@@ -74,6 +99,10 @@ class _Gatherer:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.wrappers: dict[type, type | None] = {}
+        self.views: dict[int, tuple[object, Array, object]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Gatherer, (self.dataset,)
 
     def __call__(self, indices: Array) -> Any:
         if len(indices) and is_stock(*_SAMPLE_TYPES):
@@ -86,7 +115,7 @@ class _Gatherer:
     def gather(self, data: Any, indices: Array) -> Any:
         kind = type(data)
         if kind is torch.Tensor:
-            return _take_tensor(data, indices)
+            return self.column(data, indices)
         if kind not in self.wrappers:
             self.wrappers[kind] = _wrapper(kind)
         wrapper = self.wrappers[kind]
@@ -103,6 +132,22 @@ class _Gatherer:
         if not _is_column(data):
             raise _Unfit
         return _take_array(np.asarray(data), indices)
+
+    def column(self, tensor: torch.Tensor, indices: Array) -> torch.Tensor:
+        """Gather through NumPy, which is twice as quick as torch on narrow rows."""
+        try:
+            form = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        except RuntimeError:  # sparse or nested
+            raise _Unfit from None
+        known = self.views.get(id(tensor))
+        if known is None or known[0] != form or tensor.requires_grad:
+            if not _has_view(tensor):
+                return _take_tensor(tensor, indices)
+            views, key = self.views, id(tensor)
+            # The view goes when its tensor does, so that replaced data is freed.
+            ref = weakref.ref(tensor, lambda _: views.pop(key, None))
+            known = views[key] = (form, _view(tensor), ref)
+        return _take_array(known[1], indices)
 
     def concatenated(self, data: Any, indices: Array) -> Any:
         starts = np.array([0, *data.cumulative_sizes])

@@ -1,5 +1,6 @@
 """Pads ragged sequences, arrays and tensors into one tensor."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -24,7 +25,7 @@ Padded = tuple[torch.Tensor, torch.Tensor | None]
 """The values, and their mask if one was asked for."""
 
 # Below this many cells a row, one masked assignment beats a copy per row.
-_SHORT_ROW = 256
+_SHORT_ROW = 2048
 
 
 def pad_field(batch: Sequence[Any], value: float, masks: bool, path: Path) -> Padded:
@@ -67,27 +68,22 @@ def scatter(
             outer, real = real, np.zeros((*real.shape, inner.shape[1]), BOOL)
             real[outer] = inner
     assert real is not None
-    out = empty_array(real.shape, dtype)
+    out = empty_array(real.shape + values.shape[1:], dtype)
     out.fill(value)
     out[real] = values
     if not masks:
         return torch.from_numpy(out), None
-    mask = empty_array(real.shape, BOOL)
-    mask[...] = real
+    mask = empty_array(out.shape, BOOL)
+    mask.T[...] = real.T  # broadcasts over the trailing axes
     return torch.from_numpy(out), torch.from_numpy(mask)
 
 
 def _flatten(batch: Sequence[Any]) -> tuple[Array, list[Array]] | None:
-    """The arguments of `scatter`, for evenly nested lists of Python numbers or short vectors."""
+    """The arguments of `scatter`, for evenly nested lists of numbers or short arrays."""
     items, lengths = batch, []
     kinds = set(map(type, items))
-    if kinds == {np.ndarray}:
-        dtype = batch[0].dtype
-        if dtype in TORCH_DTYPES and all(x.ndim == 1 and x.dtype == dtype for x in batch):
-            level = np.fromiter(map(len, batch), INT64, len(batch))
-            if 0 < level.sum() < _SHORT_ROW * len(batch):
-                return np.concatenate(batch), [level]
-        return None
+    if kinds == {np.ndarray} or kinds == {torch.Tensor}:
+        return _concatenate(batch)
     while kinds and kinds <= {list, tuple}:
         lengths.append(np.fromiter(map(len, items), INT64, len(items)))
         items = list(chain.from_iterable(items))
@@ -99,6 +95,26 @@ def _flatten(batch: Sequence[Any]) -> tuple[Array, list[Array]] | None:
         return np.fromiter(items, dtype, len(items)), lengths
     except OverflowError:
         return None
+
+
+def _concatenate(batch: Sequence[Any]) -> tuple[Array, list[Array]] | None:
+    first, count = batch[0], len(batch)
+    if [x.dtype for x in batch].count(first.dtype) != count:
+        return None
+    try:
+        shapes = [x.shape for x in batch]
+        lengths = [shape[0] for shape in shapes]
+        if not 0 < sum(lengths) * math.prod(shapes[0][1:]) < _SHORT_ROW * count:
+            return None
+        if type(first) is np.ndarray:
+            values = np.concatenate(batch)
+        else:
+            values = torch.cat(list(batch)).numpy()
+    except (IndexError, RuntimeError, TypeError, ValueError):  # more ragged axes, or not plain
+        return None
+    if values.dtype not in TORCH_DTYPES or values.shape[1:] != shapes[0][1:]:
+        return None
+    return values, [np.array(lengths)]
 
 
 Block = tuple[tuple[int, ...], Any]

@@ -10,7 +10,7 @@ import torch
 
 from feedline._collate.memory import NUMPY_DTYPES
 
-_ATOMS = (torch.Tensor, np.ndarray, str, bytes, int, float)
+_ATOMS = (torch.Tensor, np.ndarray, str, bytes, bytearray, int, float)
 
 
 def is_namedtuple(value: object) -> bool:
