@@ -34,6 +34,7 @@ class PackedList(Sequence[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         data, offsets = bytearray(), array("q", [0])
+        item: Any
         for item in items:
             if type(item) is str:
                 data.append(_TEXT)
@@ -102,7 +103,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad:
             if value.layout is not torch.strided or value.is_nested or vars(value):
                 return NotImplemented
-            own = value.clone()
+            own: Any = value.clone()
             try:
                 return torch.from_numpy, (own.numpy(),)  # also far quicker to load
             except TypeError:  # NumPy lacks the dtype

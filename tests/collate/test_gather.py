@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from collated import assert_same, assert_same_outcome, examples
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
@@ -61,7 +61,7 @@ def test_gathering_equals_fetching_and_collating(dataset, data):
     size = len(dataset)
     indices = data.draw(st.lists(st.integers(-size - 1, size), min_size=1, max_size=5))
     gather = gatherer(dataset)
-    assert gather is not None
+    assume(gather is not None)
     assert_same_outcome(lambda: gather(np.array(indices)), lambda: reference(dataset, indices))
 
 
@@ -123,9 +123,10 @@ def test_anything_that_might_read_differently_is_declined():
         def __getitems__(self, indices):
             return indices
 
-    assert gatherer(Named(grid)) is not None
+    assert all(gatherer(dataset) is not None for dataset in [Named(grid), *DATA])
     declined = [Doubled(grid), Batched(grid), Subset(Doubled(grid), [0]), [1, 2], np.array(["a"])]
     declined += [np.zeros(2, ">f4"), np.ma.zeros(2), grid.to_sparse(), torch.tensor(1)]
+    declined += [ConcatDataset([grid, grid.numpy()]), ConcatDataset([grid, Named(grid)])]
     assert [gatherer(dataset) for dataset in declined] == [None] * len(declined)
 
 

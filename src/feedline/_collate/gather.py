@@ -34,7 +34,8 @@ class _Unfit(Exception):
 
 def gatherer(dataset: Any) -> Callable[[Array], Any] | None:
     """A quick `default_collate([dataset[i] for i in indices])`, if `dataset` allows one."""
-    return _Gatherer(dataset) if is_stock(*_SAMPLE_TYPES) and _in_memory(dataset) else None
+    fit = is_stock(*_SAMPLE_TYPES) and _sample_form(dataset) is not None
+    return _Gatherer(dataset) if fit else None
 
 
 def _wrapper(kind: type) -> type | None:
@@ -79,18 +80,23 @@ def _view(tensor: torch.Tensor) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor.detach()))
 
 
-def _in_memory(data: Any) -> bool:
+def _sample_form(data: Any) -> Any:
+    """How samples nest and which fields are tensors; None unless every field can be gathered."""
     kind = _wrapper(type(data))
     if kind is None:
-        return _is_column(data)
+        return type(data) is torch.Tensor if _is_column(data) else None
     if "__getitems__" in vars(data):
-        return False
-    if kind is TensorDataset:
-        return all(map(_is_column, data.tensors))
+        return None
     if kind is Subset:
-        return _in_memory(data.dataset)
-    parts = data.datasets
-    return all(map(_in_memory, parts.values() if isinstance(parts, dict) else parts))
+        return _sample_form(data.dataset)
+    parts = data.tensors if kind is TensorDataset else data.datasets
+    items = parts.items() if isinstance(parts, dict) else enumerate(parts)
+    forms = {key: _sample_form(part) for key, part in items}
+    if None in forms.values():
+        return None
+    if kind is ConcatDataset:
+        return forms[0] if all(form == forms[0] for form in forms.values()) else None
+    return forms
 
 
 class _Gatherer:
@@ -194,9 +200,10 @@ def _in_range(indices: Array, length: int) -> Array:
 
 def _look_up(table: Any, indices: Array) -> Array:
     """`table[i]` for each index, where `table` is the `indices` of a Subset."""
+    found: Array
     if type(table) is range:
-        return _in_range(indices, len(table)) * table.step + table.start
-    if type(table) is torch.Tensor:
+        found = _in_range(indices, len(table)) * table.step + table.start
+    elif type(table) is torch.Tensor:
         found = _take_tensor(table, indices).numpy(force=True)
     elif type(table) is np.ndarray:
         found = table[indices]

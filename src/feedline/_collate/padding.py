@@ -213,7 +213,7 @@ def _place(samples: list[list[Block]], value: float, masks: bool, path: Path) ->
     for where, block in blocks:
         if 0 in block.shape:
             continue
-        region = (*where, *map(slice, block.shape))
+        region: Any = (*where, *map(slice, block.shape))
         if isinstance(block, torch.Tensor):
             target[region] = block.numpy(force=True) if by_numpy else block
         else:
