@@ -6,13 +6,14 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from feedline._packed import PackedList
 from feedline._sources.compression import CODECS
 from feedline._sources.file import File, LocalFile
-from feedline._sources.urls import expand, is_url, redact
+from feedline._sources.urls import expand, is_url, is_web, redact
 
 if TYPE_CHECKING:
     from feedline._sources.remote import Remote
@@ -74,7 +75,8 @@ def find_files(
     patterns = as_patterns(paths)
     remote = remote_for(patterns, storage_options)
     finder = Finder(suffixes, remote)
-    return Files((entry for pattern in patterns for entry in finder.find(pattern)), remote)
+    found = (finder.find(pattern, ask=len(patterns) == 1) for pattern in patterns)
+    return Files(chain.from_iterable(found), remote)
 
 
 def as_patterns(paths: Paths) -> list[str]:
@@ -95,14 +97,18 @@ def remote_for(patterns: list[str], options: dict[str, Any]) -> Remote | None:
     """The access to remote stores that these patterns need, if any."""
     from feedline._sources.remote import Remote
 
-    if any(map(is_url, patterns)):
+    options = {**(options.get("storage_options") or {}), **options}
+    options.pop("storage_options", None)
+    urls = [pattern for pattern in patterns if is_url(pattern)]
+    if not all(map(is_web, urls)):
         return Remote(**options)
     # Options that nothing would use are most likely a misspelt argument of the reader.
     if unknown := sorted(options.keys() - Remote.OPTIONS):
         raise TypeError(
-            f"Unexpected keyword argument {unknown[0]!r}. Storage options apply to URLs only."
+            f"Unexpected keyword argument {unknown[0]!r}: it is neither an argument of this "
+            f"reader nor a storage option for {'HTTP' if urls else 'local files'}."
         )
-    return None
+    return Remote(**options) if urls else None
 
 
 def is_litter(name: str) -> bool:
@@ -124,15 +130,28 @@ class Finder:
             (lambda name: name.lower().endswith(endings)) if endings else bool
         )
 
-    def find(self, pattern: str) -> Iterator[Any]:
-        """The entries of one pattern. Each name in a range must exist."""
-        literal = "{" not in pattern or os.path.lexists(pattern)
-        for path in [pattern] if literal else expand(pattern):
-            entries = self._remote_entries(path) if is_url(path) else self._local_entries(path)
+    def find(self, pattern: str, *, ask: bool = True) -> Iterator[Any]:
+        """The entries of one pattern. Each name in a range must exist.
+
+        In a range, or without `ask`, a URL that looks like a file's is trusted until it is read.
+        """
+        for path in self.spellings(pattern):
+            entries: Iterator[Any]
+            if self._remote and is_url(path):
+                entries = self._remote.find(
+                    path, self._wanted, is_litter, ask=ask and path == pattern
+                )
+            else:
+                entries = self._local_entries(path)
             if (first := next(entries, None)) is None:
                 raise FileNotFoundError(self._nothing_in(path))
             yield first
             yield from entries
+
+    @staticmethod
+    def spellings(pattern: str) -> Iterable[str]:
+        """A pattern with its ranges written out, unless the braces are part of a name."""
+        return [pattern] if "{" not in pattern or os.path.lexists(pattern) else expand(pattern)
 
     def _nothing_in(self, path: str) -> str:
         kinds = f" ending in {', '.join(self._suffixes)}" if self._suffixes else ""
@@ -142,10 +161,6 @@ class Finder:
         if glob.has_magic(redact(path)):
             return f"No file matches {redact(path)!r}."
         return f"No such file, or folder with files{kinds}: {redact(path)!r}."
-
-    def _remote_entries(self, url: str) -> Iterator[Any]:
-        assert self._remote is not None
-        return iter(self._remote.find(url, self._wanted, is_litter))
 
     def _local_entries(self, path: str) -> Iterator[str]:
         named = os.path.exists(path)

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
 
 MAX_EXPANSION = 10_000_000
 
@@ -13,6 +14,11 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _RAW_USERINFO = re.compile(r"(?<=://)[^/\s:\[]+:(?!\d*(?:/|$)|:)\S*@")
 _QUERY = re.compile(r"(://[^?\s]*)\?(?:(?!::)[^\s'\"])*")
 _WEB_OR_PARAMETERS = re.compile(r"https?://|\?[^/]*=", re.IGNORECASE)
+_TAIL = re.compile(r"::(?![^/]*\])|\?(?=[^/]*=)")
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|key-pair-id|sig|s[et])=[^&]*",
+    re.IGNORECASE,
+)
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)")
 
@@ -60,3 +66,19 @@ def _check_size(count: int, pattern: str) -> None:
         raise ValueError(
             f"{redact(pattern)!r} stands for {count:,} names; the limit is {MAX_EXPANSION:,}."
         )
+
+
+def split_tail(url: str) -> tuple[str, str]:
+    """A URL up to the end of its path, and the query or chained URL that follows."""
+    tail = re.search(r"\?", url) if is_web(url) else _TAIL.search(url, url.find("://"))
+    return (url[: tail.start()], url[tail.start() :]) if tail else (url, "")
+
+
+def readable(part: str, url: str) -> str:
+    """A part of a URL as the file's owner wrote it."""
+    return unquote(part) if is_web(url) else part
+
+
+def without_signature(url: str) -> str:
+    """A URL without the parameters that change each time it is signed."""
+    return _SIGNATURE.sub("", url) if "?" in url else url

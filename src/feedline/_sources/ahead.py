@@ -1,0 +1,43 @@
+"""Waiting for several slow calls at once.
+
+Each call has a daemon thread of its own. Next to a network request that costs nothing, and there
+is no pool to exhaust, to inherit in a fork or to wait for at exit.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+IN_FLIGHT = 32
+
+
+def background(function: Callable[[T], R], item: T) -> Future[R]:
+    """Start one call."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="feedline-read", daemon=True).start()
+    return future
+
+
+def map_ahead(
+    function: Callable[[T], R], items: Iterable[T], limit: int = IN_FLIGHT
+) -> Iterator[R]:
+    """Like `map`, with up to `limit` calls in flight."""
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(background(function, item))
+        if len(pending) >= limit:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

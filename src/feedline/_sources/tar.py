@@ -1,0 +1,260 @@
+"""Tar shards in WebDataset's layout: the members that share a key form one row."""
+
+import logging
+import marshal
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, Literal
+from zlib import adler32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._sources.base import Indices, Rows, Shards
+from feedline._sources.index import Progress, cached_index
+from feedline._sources.storage import File, Files, Paths, find_files
+from feedline._sources.tar_members import HEADER, Member, members
+
+Split = Callable[[str], tuple[str, str] | None]
+KeyRule = Literal["first_dot", "last_dot"] | Split
+
+_ONE_READ = 1 << 16  # Up to here, a second copy of the bytes costs less than a second call.
+_log = logging.getLogger("feedline")
+
+
+def tar_source(paths: Paths, key: KeyRule, **storage_options: Any) -> Rows | Shards:
+    """Random access if every shard is local and uncompressed, else streams."""
+    if not callable(key) and key not in _RULES:
+        raise ValueError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.')
+    files = find_files(paths, [".tar", ".tgz"], **storage_options)
+    if files.all_local and not any(file.compressed for file in files):
+        return TarRows(files, key)
+    return TarShards(files, key)
+
+
+class TarShards(Shards):
+    """Shards that are read from start to end."""
+
+    def __init__(self, files: Files, key: KeyRule) -> None:
+        self._files, self._key = files, key
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def locate(self, shard: int) -> str:
+        return self._files[shard].url
+
+    def read(self, shard: int) -> Iterator[dict[str, Any] | Exception]:
+        file = self._files[shard]
+        row: dict[str, Any] = {}
+        fault = None
+        seen = set()
+        with file.open() as stream:
+            found = members(stream, file.url, load=True)
+            for key, extension, (name, _, _, _, content, link) in _keyed(found, self._key, file):
+                if not row or key != row["__key__"]:
+                    if key in seen:
+                        raise ValueError(
+                            f"{file.url}: the members of sample {key!r} are not adjacent, which a "
+                            "compressed or remote shard requires. Pack it with `tar --sort=name`, "
+                            "or read an uncompressed local copy."
+                        )
+                    if row:
+                        yield ValueError(f"{file.url}: {fault}") if fault else row
+                    seen.add(key)
+                    row, fault = {"__key__": key}, None
+                if link is not None:
+                    fault = _bad_link(name)
+                elif extension in row:
+                    fault = _duplicate(name)
+                row[extension] = content
+        if row:
+            yield ValueError(f"{file.url}: {fault}") if fault else row
+
+
+class TarRows(Rows):
+    """Local, uncompressed shards with an index each."""
+
+    def __init__(self, files: Files, key: KeyRule) -> None:
+        self._files, self._key = files, key
+        self._indexes = {shard: _Index(file, key) for shard, file in enumerate(files)}
+        self._starts = np.cumsum([0, *(index.count for index in self._indexes.values())])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_indexes": {}}
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def locate(self, index: int) -> str:
+        shard = int(self._starts.searchsorted(index, "right")) - 1
+        key = self._index(shard).record(index - int(self._starts[shard]))[0]
+        return f"{self._files[shard].url}, sample {key!r}"
+
+    def read(self, indices: Indices) -> list[dict[str, Any]]:
+        # File by file and front to back, so that only one file is ever open.
+        order = indices.argsort()
+        shards = self._starts.searchsorted(indices[order], "right") - 1
+        numbers = indices[order] - self._starts[shards]
+        rows: list[Any] = [None] * len(indices)
+        current = descriptor = -1
+        try:
+            for at, shard, number in zip(
+                order.tolist(), shards.tolist(), numbers.tolist(), strict=True
+            ):
+                if shard != current:
+                    index = self._indexes.get(shard) or self._index(shard)
+                    previous, descriptor = descriptor, os.open(index.path, _READ_ONLY)
+                    if previous >= 0:
+                        os.close(previous)
+                    current = shard
+                rows[at] = index.row(descriptor, number)
+        finally:
+            if descriptor >= 0:
+                os.close(descriptor)
+        return rows
+
+    def _index(self, shard: int) -> "_Index":
+        if shard not in self._indexes:
+            index = _Index(self._files[shard], self._key)
+            if index.count != self._starts[shard + 1] - self._starts[shard]:
+                raise index.changed()
+            self._indexes[shard] = index
+        return self._indexes[shard]
+
+
+class _Index:
+    """A shard's sample count, the offsets of its records, and the records, in one array.
+
+    A record holds a key, then either a fault or the spans to read. A span is an offset, a length
+    and its members: extension, start and end within the span, and the header's fingerprint.
+    """
+
+    def __init__(self, file: File, key: KeyRule) -> None:
+        self.path, self._url = str(file.local), file.url
+        if callable(key):  # A function has no name that is sure to change when it does.
+            array = _build(file, key, lambda done: None)
+        else:
+            kind = f"tar-1-{key}-{marshal.version}"
+            array = cached_index(file, kind, lambda progress: _build(file, key, progress))
+        self.count = int(array[:8].view(np.int64)[0])
+        self._offsets = array[8 : 8 * self.count + 16].data.cast("q")
+        self._records = array[8 * self.count + 16 :].data
+
+    def record(self, number: int) -> Any:
+        return marshal.loads(self._records[self._offsets[number] : self._offsets[number + 1]])
+
+    def row(self, descriptor: int, number: int) -> dict[str, Any]:
+        key, spans = self.record(number)
+        if type(spans) is str:
+            raise ValueError(f"{self._url}: {spans}")
+        row = {"__key__": key}
+        for offset, length, parts in spans:
+            span = _read_at(descriptor, length, offset)
+            while len(span) < length:
+                if not (more := _read_at(descriptor, length - len(span), offset + len(span))):
+                    raise self.changed()
+                span += more
+            for extension, start, end, fingerprint in parts:
+                if adler32(span[start - HEADER : start]) != fingerprint:
+                    raise self.changed()
+                row[extension] = span[start:end]
+        return row
+
+    def changed(self) -> OSError:
+        return OSError(f"{self._url} has changed since it was indexed. Call read_tar again.")
+
+
+def _build(file: File, rule: KeyRule, progress: Progress) -> NDArray[np.uint8]:
+    samples: dict[str, dict[str, Member]] = {}
+    faults: dict[str, str] = {}
+    with open(str(file.local), "rb", buffering=1 << 15) as stream:
+        found = []
+        for member in members(stream, file.url, load=False):
+            found.append(member)
+            if not len(found) % 1024:
+                progress(member[1])
+    for key, extension, member in _keyed(_follow_links(found), rule, file):
+        sample = samples.setdefault(key, {})
+        if member[5] is not None:
+            faults[key] = _bad_link(member[0])
+        elif extension in sample or extension == "__key__":
+            faults[key] = _duplicate(member[0])
+        sample[extension] = member
+    records = [
+        marshal.dumps((key, faults.get(key) or _spans(sample))) for key, sample in samples.items()
+    ]
+    head = np.array([len(records), 0, *accumulate(map(len, records))], np.int64)
+    return np.frombuffer(b"".join([head.tobytes(), *records]), np.uint8)
+
+
+def _spans(sample: dict[str, Member]) -> list[Any]:
+    spans: list[Any] = []
+    for extension, (_, offset, size, fingerprint, _, _) in sample.items():
+        if not (spans and spans[-1][1] <= offset - spans[-1][0] <= _ONE_READ - size):
+            spans.append([offset - HEADER, 0, []])
+        span = spans[-1]
+        start = offset - span[0]
+        span[1] = start + size
+        span[2].append((extension, start, start + size, fingerprint))
+    return spans
+
+
+def _follow_links(found: list[Member]) -> Iterator[Member]:
+    """Give links the content of their targets. `tar` stores a file's second name as one."""
+    files = None
+    for member in found:
+        if member[5] is not None:
+            if files is None:
+                files = {posixpath.normpath(other[0]): other for other in found if not other[5]}
+            if target := files.get(posixpath.normpath(member[5])):
+                member = (member[0], *target[1:])
+        yield member
+
+
+def _keyed(found: Iterator[Member], rule: KeyRule, file: File) -> Iterator[tuple[str, str, Member]]:
+    split = rule if callable(rule) else _RULES[rule]
+    warned = callable(rule)
+    for member in found:
+        name = member[0].removeprefix("./")
+        # macOS adds a hidden twin for each file.
+        if name[name.rfind("/") + 1 :][:1] in (".", "") or name.startswith("__MACOSX/"):
+            continue
+        if parts := split(name):
+            yield parts[0], parts[1], member
+        elif not warned:
+            warned = True
+            _log.warning("%s: members with no extension, like %r, are left out.", file.url, name)
+
+
+def _at_first_dot(name: str) -> tuple[str, str] | None:
+    dot = name.find(".", name.rfind("/") + 1)
+    return (name[:dot], name[dot + 1 :].lower()) if dot >= 0 else None
+
+
+def _at_last_dot(name: str) -> tuple[str, str] | None:
+    dot = name.rfind(".", name.rfind("/") + 1)
+    return (name[:dot], name[dot + 1 :].lower()) if dot >= 0 else None
+
+
+def _duplicate(name: str) -> str:
+    return f"member {name!r} is a duplicate within its sample. Pack the shard again with one."
+
+
+def _bad_link(name: str) -> str:
+    return (
+        f"member {name!r} is a link whose target cannot be reached. "
+        "Pack the shard with `tar --dereference --hard-dereference`."
+    )
+
+
+def _seek_and_read(descriptor: int, length: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, length)
+
+
+_RULES: dict[str, Split] = {"first_dot": _at_first_dot, "last_dot": _at_last_dot}
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_read_at = getattr(os, "pread", _seek_and_read)
