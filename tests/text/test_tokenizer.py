@@ -106,7 +106,7 @@ def test_remembered_words_are_bounded(monkeypatch):
     for block in range(10):
         texts = [f"word{block}x{i} the" for i in range(500)]
         assert tokenize(texts) == ids(reference, texts)
-        assert len(tokenize._encoder._memory) < 1000
+        assert len(tokenize._encoder._words._memory) < 1000
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -230,3 +230,22 @@ def test_forked_workers_neither_hang_nor_warn_after_the_parent_used_threads(sett
     command.append(hub_file(BERT, "tokenizer.json"))
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("[2000, 2000]\n", "")
+
+
+@pytest.mark.parametrize("model", [ROBERTA, T5])
+def test_text_without_repeated_words_bypasses_the_memory(model, monkeypatch):
+    monkeypatch.setattr(_encoder, "_WARM_WORDS", 0)
+    reference = library(model)
+    tokenize = Tokenizer(reference)
+    tokenize("warm")
+    texts = hard_texts(6, 4000)
+    assert tokenize(texts) == ids(reference, texts)
+    assert list(tokenize._encoder._words._memory) == ["warm"]
+
+
+def test_byte_level_words_are_merged_without_the_library(library_input):
+    reference = library(GPT2)
+    texts = [f"it's {i}th ко{i * 7}т  they'll\u3000''ve{i}'d\n\n'm{i}'" for i in range(3000)]
+    texts += ["=" * 5000, "a" * 70_001]
+    assert Tokenizer(reference)(texts) == ids(reference, texts)
+    assert len(library_input) < 100

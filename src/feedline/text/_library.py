@@ -1,18 +1,18 @@
-"""The calls into `tokenizers`. Ids leave here packed as int64 bytes, which join and slice fast."""
+"""The calls into `tokenizers`."""
 
 import copy
 import os
-from array import array
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline._extras import require
+from feedline.text._packed import from_rows, pack
 
-ID_SIZE = 8
 _SEPARATOR = "\0"
-_GAP = array("q", [-2]).tobytes()
+_GAP = pack([-2])
 _WORDS_PER_TEXT = 64
 
 
@@ -27,14 +27,6 @@ if hasattr(os, "register_at_fork"):
 
 def tokenizers() -> Any:
     return require("tokenizers", "text")
-
-
-def pack(ids: Sequence[int]) -> bytes:
-    return array("q", ids).tobytes()
-
-
-def unpack(packed: bytes) -> list[int]:
-    return array("q", packed).tolist()
 
 
 def is_random(backend: Any) -> bool:
@@ -60,6 +52,14 @@ def bare_copy(backend: Any) -> Any:
 def encode(backend: Any, texts: list[str]) -> list[bytes]:
     """Encode each text."""
     return [pack(row.ids) for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def redo(backend: Any, texts: pa.Array, rows: pa.Array, mask: pa.Array) -> pa.Array:
+    """Replace the masked rows of packed ids with the library's encoding of their texts."""
+    if not mask.true_count:
+        return rows
+    redone = encode(backend, texts.filter(mask).to_pylist())
+    return pc.replace_with_mask(rows, mask, from_rows(redone))
 
 
 class ShortTexts:

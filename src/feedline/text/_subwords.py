@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from feedline._extras import require
-from feedline.text import _files, _library
-from feedline.text._encoder import Encoder, to_lists
+from feedline.text import _files, _library, _packed
+from feedline.text._encoder import Encoder
 from feedline.text._files import Location
 from feedline.text._transform import Transform, over_items, over_texts, texts_of
 
@@ -52,7 +52,7 @@ class _StringTokenizer(Transform):
 
     def _tokenize(self, texts: list[str]) -> list[list[str]]:
         name = self._names.__getitem__
-        return [list(map(name, _library.unpack(row))) for row in self._encoder.rows(texts)]
+        return [list(map(name, _packed.unpack(row))) for row in self._encoder.rows(texts)]
 
     def forward(self, input: Any) -> Any:
         """Tokenize a text, or each text of a list."""
@@ -64,7 +64,7 @@ class _StringTokenizer(Transform):
         return over_texts(self._column, column)
 
     def _column(self, texts: pa.Array) -> pa.Array:
-        return over_items(self._name_array.take, to_lists(self._encoder.column(texts)))
+        return over_items(self._name_array.take, _packed.to_lists(self._encoder.column(texts)))
 
 
 class GPT2BPETokenizer(_StringTokenizer):

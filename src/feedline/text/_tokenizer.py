@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.frame import _lists
-from feedline.text import _files, _library
-from feedline.text._encoder import Encoder, packed_array, to_lists
-from feedline.text._library import ID_SIZE
+from feedline.text import _files, _library, _packed
+from feedline.text._encoder import Encoder
+from feedline.text._packed import ID_SIZE
 from feedline.text._transform import Transform, over_texts, texts_of
 
 # Packed special tokens, and between them the position of an input: 0 or 1.
@@ -130,19 +129,21 @@ class Tokenizer(Transform):
             kept = _share(room, *(len(text) // ID_SIZE for text in texts))
             texts = tuple(text[: size * ID_SIZE] for text, size in zip(texts, kept, strict=True))
         template = self._templates[len(texts)]
-        return _library.unpack(b"".join([texts[p] if isinstance(p, int) else p for p in template]))
+        return _packed.unpack(b"".join([texts[p] if isinstance(p, int) else p for p in template]))
 
     def _columns(self, *texts: pa.Array) -> pa.Array:
         columns = list(map(self._encoder.column, texts))
         if (room := self._room(len(texts))) is not None:
-            sizes = [np.diff(_lists.offsets_of(rows, np.int64)) // ID_SIZE for rows in columns]
+            sizes = list(map(_packed.sizes, columns))
             if np.sum(sizes, axis=0).max(initial=0) > room:
-                columns = list(map(_prefixes, columns, _share(room, *sizes)))
+                columns = list(map(_packed.prefixes, columns, _share(room, *sizes)))
         parts = [
             columns[part] if isinstance(part, int) else pa.scalar(part, pa.large_binary())
             for part in (*self._templates[len(texts)], b"")  # The last is the separator.
         ]
-        return to_lists(parts[0] if len(parts) == 2 else pc.binary_join_element_wise(*parts))
+        return _packed.to_lists(
+            parts[0] if len(parts) == 2 else pc.binary_join_element_wise(*parts)
+        )
 
 
 def _templates(processor: Any) -> dict[int, Template]:
@@ -153,7 +154,7 @@ def _templates(processor: Any) -> dict[int, Template]:
     probe.post_processor = processor
     return {
         len(texts): [
-            index - marks["a"] if index >= marks["a"] else _library.pack([index])
+            index - marks["a"] if index >= marks["a"] else _packed.pack([index])
             for index in probe.encode(*texts).ids
         ]
         for texts in ("a", "ab")
@@ -167,10 +168,3 @@ def _share(room: int, first: Any, second: Any = None) -> tuple[Any, ...]:
     half = (room + (first > second)) // 2
     kept = np.minimum(first, np.maximum(room - second, half))
     return kept, np.minimum(second, room - kept)
-
-
-def _prefixes(rows: pa.Array, sizes: Any) -> pa.Array:
-    """Keep the first `sizes` ids of each row."""
-    bounds = _lists.offsets_of(rows, np.int64).repeat(2)[:-1]
-    bounds[1::2] += sizes * ID_SIZE
-    return packed_array(bounds, rows.buffers()[2]).take(np.arange(0, 2 * len(rows), 2))
