@@ -137,7 +137,10 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     """Cast, refusing any change of value other than the rounding of floats."""
     if array.type == target:
         return array
-    result = array.cast(target)
+    try:
+        result = array.cast(target)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{error}. Pass a dtype that holds all the values.") from None
     if _holds(target, pa.types.is_float32) and _infinities(result) > _infinities(array):
         raise ValueError("A value is too large for float32. Pass dtype=dtypes.float64.")
     return result

@@ -199,7 +199,8 @@ class BERTTokenizer(_StringTokenizer):
 class CharBPETokenizer(Transform):
     """BPE on the characters of whitespace-separated words, giving integer ids.
 
-    `suffix` marks the end of a word. Words in `special_tokens` stay whole.
+    A word keeps a newline that follows it, and `suffix` marks its end.
+    Words in `special_tokens` stay whole.
     """
 
     def __init__(
@@ -232,7 +233,7 @@ class CharBPETokenizer(Transform):
 
     def _pieces(self, text: str) -> list[str]:
         pieces = []
-        for word in text.split():
+        for word in re.findall(r"\S+\n?", text):
             if word in self._special:
                 pieces.append(word)
             else:
