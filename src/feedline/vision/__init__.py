@@ -1,0 +1,6 @@
+"""Image transforms that decode, crop and resize in one step. They need the `vision` extra."""
+
+from feedline.vision._normalize import Normalize
+from feedline.vision._transforms import CenterCrop, Decode, RandomResizedCrop
+
+__all__ = ["CenterCrop", "Decode", "Normalize", "RandomResizedCrop"]

@@ -1,0 +1,112 @@
+"""Every other format, unusual JPEG files and PIL images, through Pillow."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline._extras import require
+from feedline.vision._pixels import MAX_PIXELS, Box, Patch, Pixels, check_size
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_ORIENTATION = 0x0112
+_PARSE_ERRORS = (OSError, SyntaxError, EOFError, struct.error)
+
+
+def pillow() -> Any:
+    """The `PIL.Image` module."""
+    return require("PIL.Image", "vision")
+
+
+def damaged(cause: Exception) -> OSError:
+    """The error for a file that cannot be decoded to its end."""
+    return OSError(
+        f"The image is truncated or corrupt ({cause}). "
+        'Replace the file, or pass on_error="skip" to the DataLoader.'
+    )
+
+
+@contextmanager
+def _clear_errors() -> Iterator[None]:
+    module = pillow()
+    try:
+        yield
+    except module.DecompressionBombError as error:
+        raise ValueError(
+            f"The image is over the limit of {MAX_PIXELS:,} pixels, or over Pillow's ({error}) "
+            "Shrink it or cut it into tiles."
+        ) from None
+    except module.UnidentifiedImageError:
+        raise OSError(
+            "The data is not an image in a known format, or its header is truncated or corrupt. "
+            'Replace the file, or pass on_error="skip" to the DataLoader.'
+        ) from None
+    except _PARSE_ERRORS as error:
+        raise damaged(error) from error
+
+
+def open_image(data: bytes) -> "Image":
+    """Read the header, whatever the format."""
+    module = pillow()
+    module.init()
+    # Pillow would run Ghostscript on PostScript, which is a program.
+    formats = [name for name in module.ID if name != "EPS"]
+    with _clear_errors():
+        image: Image = module.open(io.BytesIO(data), formats=formats)
+    return image
+
+
+def to_pixels(image: "Image") -> Pixels:
+    """Decode to 8-bit gray or RGB, with channels last."""
+    check_size(*image.size)
+    with _clear_errors():
+        image.load()
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's own conversion clips these at 255, which turns most pictures white.
+        deep = np.asarray(image)
+        if image.mode == "F" or deep.min() < 0 or deep.max() > 0xFFFF:
+            raise ValueError(
+                f"An image of mode {image.mode} has no agreed black and white. "
+                "Scale it to 8 or 16 bits first."
+            )
+        return (deep >> 8).astype(np.uint8)[..., None]
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")  # Pillow warns on the direct way
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    return np.atleast_3d(np.asarray(image))
+
+
+def exif_orientation(source: "bytes | Image") -> int:
+    """The EXIF orientation from 1 to 8. As in a viewer, broken metadata counts as upright."""
+    try:
+        if isinstance(source, bytes):
+            exif = pillow().Exif()
+            exif.load(source)
+        else:
+            exif = source.getexif()
+        value = exif.get(_ORIENTATION)
+    except (*_PARSE_ERRORS, ValueError):
+        return 1
+    return int(value) if value in range(1, 9) else 1
+
+
+class LazyJpeg:
+    """A JPEG that Pillow decodes whole, once the scale is known."""
+
+    def __init__(self, data: bytes) -> None:
+        self._image = open_image(data)
+        self.width, self.height = self._image.size
+        self.orientation = exif_orientation(self._image)
+        check_size(self.width, self.height)
+
+    def read(self, box: Box, shrink: int) -> Patch:
+        """All the pixels, shrunk by at most `shrink`."""
+        draft = self._image.draft(None, (self.width // shrink, self.height // shrink))
+        shrink = round(self.width / draft[1][2]) if draft else 1
+        return Patch(to_pixels(self._image), shrink=shrink)

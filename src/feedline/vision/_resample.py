@@ -1,0 +1,183 @@
+"""Turns a box of a picture into an upright RGB tensor of a given size.
+
+Antialiased bilinear resizing weighs pixels by a triangle as wide as the step between outputs.
+That triangle is a short blur followed by plain bilinear sampling: exactly for whole steps, and
+closely between them. OpenCV does the pair in half the time of any one-pass resizer, and its
+sampling takes fractional boxes, flips and quarter turns for free.
+"""
+
+import math
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from feedline._extras import require
+from feedline.vision._pictures import Decoded, Picture
+from feedline.vision._pixels import Box, Pixels, Scratch, check_size, covering
+
+# By EXIF orientation: whether to swap the upright axes, then mirror x, then mirror y.
+_ORIENTATIONS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
+# Blurs are tabulated by variance in these steps. A fainter one than the first is left out.
+_VARIANCE_STEP = 1 / 64
+_FAINTEST = 3
+
+_blurred, _sampled = Scratch(), Scratch()
+
+
+@cache
+def _opencv() -> Any:
+    return require("cv2", "vision")
+
+
+def upright_size(picture: Picture) -> tuple[int, int]:
+    """Width and height as a viewer shows them."""
+    if _ORIENTATIONS[picture.orientation][0]:
+        return picture.height, picture.width
+    return picture.width, picture.height
+
+
+def resize(picture: Picture, width: int, height: int, window: Box | None = None) -> torch.Tensor:
+    """A window of the picture at a new upright size, as near to torchvision's as is cheap."""
+    old_width, old_height = upright_size(picture)
+    step_x, step_y = old_width / width, old_height / height
+    if 1 < min(step_x, step_y) < 2:
+        # Here blurring and sampling is furthest from the triangle, by about one grey level.
+        pixels = picture.read((0, 0, picture.width, picture.height), 1).pixels.copy("K")
+        size = (width, height) if _ORIENTATIONS[picture.orientation][0] else (height, width)
+        batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
+        batch = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True)
+        picture = Decoded(batch.numpy()[0].transpose(1, 2, 0), picture.orientation)
+        step_x = step_y = 1
+    left, top, width_out, height_out = window or (0, 0, width, height)
+    box = (left * step_x, top * step_y, width_out * step_x, height_out * step_y)
+    return resample(picture, box, int(width_out), int(height_out), headroom=2)
+
+
+def resample(
+    picture: Picture,
+    box: Box,
+    out_width: int,
+    out_height: int,
+    flip: bool = False,
+    headroom: int = 1,
+) -> torch.Tensor:
+    """Resize `box`, given in upright pixels, into a new contiguous CHW tensor.
+
+    A JPEG is decoded at the smallest scale that leaves `headroom` pixels for each output pixel.
+    """
+    check_size(out_width, out_height)
+    out = np.empty((3, out_height, out_width), np.uint8)
+
+    # From here on, x and y are the axes of the stored image.
+    x, y, width, height = box
+    swap, mirror_x, mirror_y = _ORIENTATIONS[picture.orientation]
+    if swap:
+        x, y, width, height, out_width, out_height = y, x, height, width, out_height, out_width
+    if mirror_x:
+        x = picture.width - x - width
+    if mirror_y:
+        y = picture.height - y - height
+    mirror_x, mirror_y = mirror_x ^ (flip and not swap), mirror_y ^ (flip and swap)
+
+    step_x, step_y = width / out_width, height / out_height
+    # The other eighths have no SIMD code, and decode more slowly than the full size.
+    spare = min(step_x, step_y) / headroom
+    shrink = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+    reach = max(step_x, step_y) / 2 + shrink
+    around = (x - reach, y - reach, width + 2 * reach, height + 2 * reach)
+    pixels, left, top, shrink = picture.read(around, shrink)
+    x, y, step_x, step_y = x / shrink - left, y / shrink - top, step_x / shrink, step_y / shrink
+    left, right = covering(x, width / shrink, step_x / 2 + 1, pixels.shape[1])
+    top, bottom = covering(y, height / shrink, step_y / 2 + 1, pixels.shape[0])
+    pixels, x, y = pixels[top:bottom, left:right], x - left, y - top
+
+    if step_x == step_y == 1 and not (x % 1 or y % 1 or swap or mirror_x or mirror_y):
+        pixels = pixels[int(y) : int(y) + out_height, int(x) : int(x) + out_width]
+        _copy(pixels, out)
+        return torch.from_numpy(out)
+
+    # Averaging blocks first keeps the blur short, whatever the step.
+    block_x, block_y = max(int(step_x / 3), 1), max(int(step_y / 3), 1)
+    x, y, step_x, step_y = x / block_x, y / block_y, step_x / block_x, step_y / block_y
+    blur_x, blur_y = _blur(step_x, shrink * block_x), _blur(step_y, shrink * block_y)
+    stride_x, first_x = _samples(x, step_x, out_width, mirror_x)
+    stride_y, first_y = _samples(y, step_y, out_height, mirror_y)
+    if swap:
+        matrix = np.array(((0, stride_x, first_x), (stride_y, 0, first_y)))
+    else:
+        matrix = np.array(((stride_x, 0, first_x), (0, stride_y, first_y)))
+
+    cv2 = _opencv()
+    size, flags = (out.shape[2], out.shape[1]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    layers = _layers(pixels)
+    for channel, layer in enumerate(layers):
+        if block_x > 1 or block_y > 1:
+            layer = cv2.resize(layer, None, None, 1 / block_x, 1 / block_y, cv2.INTER_AREA)
+        if len(blur_x) > 1 or len(blur_y) > 1:
+            target = _blurred.take(layer.shape)
+            layer = cv2.sepFilter2D(layer, -1, blur_x, blur_y, target, None, 0, cv2.BORDER_REFLECT)
+        target = out[channel] if layer.ndim == 2 else _sampled.take((*out.shape[1:], 3))
+        cv2.warpAffine(layer, matrix, size, target, flags, cv2.BORDER_REPLICATE)
+    if target.ndim == 3:
+        _copy(target, out)
+    elif len(layers) == 1:
+        out[1:] = out[0]
+    return torch.from_numpy(out)
+
+
+def _layers(pixels: Pixels) -> list[Pixels]:
+    """Arrays that OpenCV reads in place: one per plane, or one of interleaved channels."""
+    _, width, channels = pixels.shape
+    down, across, deep = pixels.strides
+    if across == 1 and down >= width:
+        return [pixels[..., channel] for channel in range(channels)]
+    if (across, deep) != (channels, 1) or down < width * channels:
+        pixels = pixels.copy()
+    return [pixels if channels == 3 else pixels[..., 0]]
+
+
+def _copy(pixels: Pixels, out: Pixels) -> None:
+    """Copy HWC pixels to CHW."""
+    if pixels.shape[2] == 3 and pixels.strides[1:] == (3, 1):
+        _opencv().split(pixels, (out[0], out[1], out[2]))
+    else:
+        out[:] = pixels.transpose(2, 0, 1)
+
+
+def _samples(start: float, step: float, count: int, mirror: bool) -> tuple[float, float]:
+    """The stride between outputs and the place of the first, with pixel centres at integers."""
+    if mirror:
+        return -step, start + (count - 0.5) * step - 0.5
+    return step, start + 0.5 * step - 0.5
+
+
+def _blur(step: float, averaged: int) -> NDArray[np.float32]:
+    """The blur still missing from pixels that are each the mean of `averaged` original ones."""
+    variance = (step * step - 1) / 6 - (1 - 1 / averaged**2) / 12
+    level = round(variance / _VARIANCE_STEP)
+    return _kernel(level if level >= _FAINTEST else 0)
+
+
+@lru_cache(maxsize=512)
+def _kernel(level: int) -> NDArray[np.float32]:
+    """The blend of two whole-step triangles that has the given variance."""
+    if not level:
+        return np.ones(1, np.float32)
+    square = 6 * level * _VARIANCE_STEP + 1  # a triangle of step n has variance (n * n - 1) / 6
+    narrow = math.ceil(math.sqrt(square)) - 1
+    share = (square - narrow**2) / (2 * narrow + 1)
+    triangle = narrow - np.abs(np.arange(-narrow, narrow + 1))
+    blend = (1 - share) * triangle / narrow**2 + share * (triangle + 1) / (narrow + 1) ** 2
+    return np.asarray(blend, np.float32)

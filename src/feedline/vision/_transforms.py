@@ -1,0 +1,154 @@
+"""The per-image transforms. Each only chooses a box and an output size."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from feedline.vision._pictures import ImageLike, open_picture
+from feedline.vision._pixels import Box
+from feedline.vision._resample import resample, resize, upright_size
+
+_ATTEMPTS = 10
+
+
+class Decode:
+    """Decode an image to an upright RGB uint8 tensor of shape (3, height, width).
+
+    It takes encoded bytes, a PIL image, a uint8 CHW tensor or a uint8 HWC array.
+
+    Args:
+        short_side: Resize so that the shorter side has this many pixels, keeping the aspect
+            ratio. A large JPEG is then decoded at a fraction of its size.
+    """
+
+    def __init__(self, short_side: int | None = None) -> None:
+        self.short_side = None if short_side is None else _length("short_side", short_side)
+
+    def __call__(self, image: ImageLike) -> torch.Tensor:
+        picture = open_picture(image)
+        return resize(picture, *_fit(*upright_size(picture), self.short_side))
+
+    def __repr__(self) -> str:
+        return f"Decode(short_side={self.short_side})"
+
+
+class CenterCrop:
+    """torchvision's `Resize(resize)` and `CenterCrop(size)` in one step.
+
+    It takes what `Decode` takes and gives a uint8 tensor of shape (3, height, width). An image
+    smaller than the crop is padded with black.
+
+    Args:
+        size: The output's side, or its (height, width).
+        resize: The length that the shorter side is resized to before cropping.
+    """
+
+    def __init__(self, size: int | Sequence[int], resize: int | None = None) -> None:
+        self.size = _size(size)
+        self.resize = None if resize is None else _length("resize", resize)
+
+    def __call__(self, image: ImageLike) -> torch.Tensor:
+        picture = open_picture(image)
+        width, height = _fit(*upright_size(picture), self.resize)
+        out_height, out_width = min(self.size[0], height), min(self.size[1], width)
+        left, top = round((width - out_width) / 2), round((height - out_height) / 2)
+        crop = resize(picture, width, height, (left, top, out_width, out_height))
+        tall, wide = self.size[0] - out_height, self.size[1] - out_width
+        if not tall and not wide:
+            return crop
+        return torch.nn.functional.pad(
+            crop, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2)
+        )
+
+    def __repr__(self) -> str:
+        return f"CenterCrop(size={self.size}, resize={self.resize})"
+
+
+class RandomResizedCrop:
+    """Crop a random box, with torchvision's distribution, and resize it with antialiasing.
+
+    It takes what `Decode` takes and gives a uint8 tensor of shape (3, height, width). Of a JPEG,
+    only the box is decoded. Draws come from torch's global generator.
+
+    Args:
+        size: The output's side, or its (height, width).
+        scale: Bounds on the box's share of the image's area.
+        ratio: Bounds on the box's width over its height.
+        flip: Mirror half of the crops from left to right.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+    ) -> None:
+        self.size = _size(size)
+        self.scale, self.ratio = _bounds("scale", scale), _bounds("ratio", ratio)
+        if not self.ratio[0]:
+            raise ValueError(f"ratio must be above 0, got {ratio!r}.")
+        if flip not in (True, False):
+            raise TypeError(f"flip must be True (half of the crops) or False, got {flip!r}.")
+        self.flip = bool(flip)
+
+    def __call__(self, image: ImageLike) -> torch.Tensor:
+        picture = open_picture(image)
+        # One call for all the draws: each call into torch costs more than the arithmetic.
+        coin, *draws = torch.rand(3 + 2 * _ATTEMPTS, dtype=torch.float32, device="cpu").tolist()
+        box = self._box(*upright_size(picture), draws)
+        return resample(picture, box, self.size[1], self.size[0], self.flip and coin < 0.5)
+
+    def _box(self, width: int, height: int, draws: list[float]) -> Box:
+        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
+        for at in range(2, len(draws), 2):
+            area = width * height * (smallest + draws[at] * (largest - smallest))
+            ratio = narrowest * (widest / narrowest) ** draws[at + 1]
+            wide, tall = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < wide <= width and 0 < tall <= height:
+                left, top = draws[0] * (width - wide + 1), draws[1] * (height - tall + 1)
+                return int(left), int(top), wide, tall
+        # Nothing fitted: take the largest central box of an allowed ratio.
+        wide = max(min(width, round(height * widest)), 1)
+        tall = max(min(height, round(width / narrowest)), 1)
+        return (width - wide) // 2, (height - tall) // 2, wide, tall
+
+    def __repr__(self) -> str:
+        return (
+            f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, "
+            f"flip={self.flip})"
+        )
+
+
+def _fit(width: int, height: int, short_side: int | None) -> tuple[int, int]:
+    """The size at which the shorter side is `short_side`, rounded as torchvision does."""
+    if short_side is None:
+        return width, height
+    short = min(width, height)
+    return width * short_side // short, height * short_side // short
+
+
+def _length(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number of pixels, got {value!r}.")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1 pixel, got {value}.")
+    return int(value)
+
+
+def _size(size: int | Sequence[int]) -> tuple[int, int]:
+    sides = size if isinstance(size, Sequence) else (size,)
+    if len(sides) not in (1, 2):
+        raise ValueError(f"size must be one number or (height, width), got {size!r}.")
+    return _length("size", sides[0]), _length("size", sides[-1])
+
+
+def _bounds(name: str, pair: Sequence[float]) -> tuple[float, float]:
+    if not isinstance(pair, Sequence):
+        raise TypeError(f"{name} must be a pair (low, high), got {pair!r}.")
+    if len(pair) != 2 or not 0 <= pair[0] <= pair[1] < math.inf:
+        raise ValueError(f"{name} must be a pair (low, high) with 0 <= low <= high, got {pair!r}.")
+    return float(pair[0]), float(pair[1])
