@@ -1,0 +1,1 @@
+"""feedline against its peers. docs/performance.md describes the method."""

@@ -1,0 +1,236 @@
+"""Photos and tar shards. Crops are random, so labels, shapes and mean colours are compared."""
+
+import io
+import itertools
+import math
+import multiprocessing
+import shutil
+import tarfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.rows.loaders import (
+    INLINE,
+    PROCESSES,
+    Passes,
+    epochs_of,
+    feedline_loader,
+    nodes_peer,
+    ours,
+    spdl_peer,
+    torch_peer,
+)
+from benchmarks.spec import CORES, Contender, Job, Loader, Role, Row
+from benchmarks.targets import either, faster, near_reference
+
+TORCHVISION = ("torchvision", "torchvision.transforms.v2")
+FEEDLINE = ("feedline.vision", "fsspec")
+
+
+def copy_photos(job: Job) -> str:
+    photos = sorted(job.real("imagenet").glob("*/*"))
+    for number, photo in zip(range(job.shape.samples), itertools.cycle(photos)):
+        folder = job.folder / "photos" / photo.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(photo, folder / f"{number}.jpg")
+    return f"{job.shape.samples:,} files, copied from {len(photos)} ImageNet photos."
+
+
+def pil_folder(job: Job) -> Any:
+    from torchvision import datasets, transforms
+
+    steps = [
+        transforms.RandomResizedCrop(job.shape.side),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+    return datasets.ImageFolder(job.folder / "photos", transforms.Compose(steps))
+
+
+def tensor_folder(job: Job) -> Any:
+    from torchvision import datasets
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    steps = v2.Compose([v2.RandomResizedCrop(job.shape.side), v2.RandomHorizontalFlip()])
+    return datasets.ImageFolder(
+        job.folder / "photos", steps, loader=partial(decode_image, mode="RGB")
+    )
+
+
+_dataset: Any = None
+
+
+def _adopt(dataset: Any) -> None:
+    global _dataset
+    _dataset = dataset
+    torch.set_num_threads(1)
+
+
+def _transform_and_discard(index: int) -> Any:
+    return np.zeros((1, 3, 1, 1)), [_dataset[index][1]]
+
+
+def transforms_alone(job: Job, dataset: Any) -> Loader:
+    """The limit for any loader: every core runs the dataset, and no pixel is collated or sent."""
+    pool = multiprocessing.get_context("fork").Pool(CORES, _adopt, (dataset,))
+    return Passes(lambda: pool.imap_unordered(_transform_and_discard, range(len(dataset)), 4))
+
+
+def cropped(job: Job, photos: Any, **setting: Any) -> Loader:
+    import feedline as fl
+
+    crop = fl.vision.RandomResizedCrop(job.shape.side, flip=True)
+    batches = photos.shuffle().map(crop, input_col="image").batch(job.shape.batch).collate()
+    return fl.DataLoader(batches, **setting)
+
+
+def photos_feedline(job: Job, _: None, **setting: Any) -> Loader:
+    import feedline as fl
+
+    return cropped(job, fl.read_images(job.folder / "photos"), **setting)
+
+
+def cached_feedline(job: Job, _: None, **setting: Any) -> Loader:
+    import feedline as fl
+
+    decode = fl.vision.Decode(job.shape.short_side)
+    photos = fl.read_images(job.folder / "photos").map(decode, input_col="image")
+    return cropped(job, photos.in_memory_cache(), **setting)
+
+
+def photos_dali(job: Job, _: None, threads: int) -> Loader:
+    from nvidia.dali import fn, pipeline_def, types
+
+    def graph() -> Any:
+        root = str(job.folder / "photos")
+        files, labels = fn.readers.file(
+            file_root=root, shuffle_after_epoch=True, pad_last_batch=True
+        )
+        images = fn.decoders.image_random_crop(files, device="cpu", output_type=types.RGB)
+        images = fn.resize(images, size=[job.shape.side] * 2)
+        flip = fn.random.coin_flip()
+        return fn.crop_mirror_normalize(images, mirror=flip, dtype=types.UINT8), labels
+
+    samples, batch = job.shape.samples, job.shape.batch
+    pipeline = pipeline_def(graph)(batch_size=batch, num_threads=threads, device_id=None)
+
+    def endless() -> Iterator[Any]:
+        for start in itertools.cycle(range(0, samples, batch)):
+            images, labels = (torch.from_numpy(each.as_array()) for each in pipeline.run())
+            yield images[: samples - start], labels[: samples - start, 0]
+
+    return epochs_of(endless(), math.ceil(samples / batch))
+
+
+def images_and_labels(batch: Any) -> Any:
+    return (batch["image"], batch["label"]) if isinstance(batch, dict) else batch
+
+
+def labels_and_format(batch: Any) -> Any:
+    images, labels = images_and_labels(batch)
+    form = f"{np.asarray(images).dtype} {tuple(images.shape[1:])}"
+    return [np.asarray(labels, np.int64), [form] * len(labels)]
+
+
+def mean_colour(batch: Any, offset: float = 0) -> Any:
+    return np.asarray(images_and_labels(batch)[0])[..., ::8, ::8].mean(axis=(0, 2, 3)) + offset
+
+
+def write_shards(job: Job) -> None:
+    rng = np.random.default_rng(0)
+    for number, indices in enumerate(np.array_split(range(job.shape.samples), job.shape.shards)):
+        with tarfile.open(
+            job.folder / f"{number:05d}.tar", "w", format=tarfile.USTAR_FORMAT
+        ) as tar:
+            for index in indices:
+                size = int(job.shape.kilobytes * rng.uniform(500, 1500))
+                for extension, data in (("bin", rng.bytes(size)), ("cls", b"%d" % (index % 10))):
+                    member = tarfile.TarInfo(f"{index:08d}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+
+
+def shard_paths(job: Job) -> list[str]:
+    return sorted(map(str, job.folder.glob("*.tar")))
+
+
+def shards_feedline(job: Job, paths: list[str], **setting: Any) -> Loader:
+    import feedline as fl
+
+    return fl.DataLoader(fl.read_tar(paths).shuffle().batch(job.shape.batch).collate(), **setting)
+
+
+def shards_webdataset(job: Job, paths: list[str], **setting: Any) -> Loader:
+    import webdataset as wds
+
+    samples = wds.WebDataset(paths, shardshuffle=len(paths), empty_check=False).shuffle(1000)
+    batches = samples.to_tuple("__key__", "bin", "cls").batched(job.shape.batch)
+    return torch.utils.data.DataLoader(batches, batch_size=None, **setting)
+
+
+def shard_fields(batch: Any) -> Any:
+    return [batch["__key__"], batch["bin"], batch["cls"]] if isinstance(batch, dict) else batch
+
+
+PHOTO_PEERS = [
+    torch_peer("torchvision v2", needs=TORCHVISION, setup=tensor_folder),
+    Contender("DALI", Role.PEER, photos_dali, [{"threads": CORES}], ("nvidia.dali",)),
+    spdl_peer(TORCHVISION, setup=tensor_folder, quick=False),
+]
+PHOTO_SHAPE = {"samples": 384 * CORES, "side": 224, "batch": 32}
+
+photo_row = partial(Row, prepare=copy_photos, content=labels_and_format)
+
+ROWS = [
+    photo_row(
+        "unchanged photos",
+        "an ImageFolder with PIL transforms to float",
+        {**PHOTO_SHAPE, "samples": 192 * CORES},
+        [
+            *ours(feedline_loader, needs=TORCHVISION),
+            torch_peer(needs=TORCHVISION),
+            nodes_peer(TORCHVISION, quick=False),
+            Contender("transforms alone", Role.REFERENCE, transforms_alone, needs=TORCHVISION),
+        ],
+        either(faster(1.1), near_reference(0.95, "the transforms alone")),
+        setup=pil_folder,
+        levels=partial(mean_colour, offset=2),  # Normalized colours centre on zero.
+    ),
+    photo_row(
+        "photos",
+        "JPEG files to random resized crops with a flip, as uint8",
+        PHOTO_SHAPE,
+        [*ours(photos_feedline, needs=FEEDLINE), *PHOTO_PEERS],
+        faster(2),
+        levels=mean_colour,
+    ),
+    photo_row(
+        "cached photos",
+        "the same in later epochs, from in_memory_cache(); the peers have no cache",
+        {**PHOTO_SHAPE, "short_side": 256},
+        [*ours(cached_feedline, needs=FEEDLINE), *PHOTO_PEERS],
+        faster(10),
+        levels=mean_colour,
+    ),
+    Row(
+        "shards",
+        "small samples from tar shards, shuffled",
+        {"samples": 12_800, "kilobytes": 7, "shards": 16, "batch": 64},
+        [
+            *ours(shards_feedline, needs=("fsspec",)),
+            Contender(
+                "WebDataset", Role.PEER, shards_webdataset, [INLINE, PROCESSES], ("webdataset",)
+            ),
+        ],
+        faster(10),
+        prepare=write_shards,
+        setup=shard_paths,
+        content=shard_fields,
+    ),
+]

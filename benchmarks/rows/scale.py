@@ -1,0 +1,217 @@
+"""Costs that must not grow with the data: the first batch, a resume, and memory per worker."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.rows.loaders import INLINE, Passes, ours
+from benchmarks.spec import Contender, Job, Loader, Role, Row
+from benchmarks.targets import at_most, both, faster, flat_memory, flat_time
+
+TORCHDATA = ("torchdata.stateful_dataloader",)
+
+
+def stateful_loader(*args: Any, **options: Any) -> Any:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(*args, **options)
+
+
+def feedline_loader(*args: Any, **options: Any) -> Any:
+    import feedline as fl
+
+    return fl.DataLoader(*args, seed=0, **options)
+
+
+def shuffled_grain(size: int, batch: int) -> Any:
+    import grain
+
+    batches = grain.MapDataset.range(size).shuffle(seed=0).batch(batch)
+    return batches.to_iter_dataset(grain.ReadOptions(0, 0))
+
+
+def first_batch(size: int, make: Callable[[], Loader]) -> Loader:
+    """Libraries shuffle differently, so they cannot be checked against each other."""
+
+    def run() -> Iterator[Any]:
+        batch = np.asarray(next(iter(make())))
+        if len(set(batch)) < len(batch) or not size / 4 < batch.max() < size:
+            raise ValueError(f"{batch} is not from a shuffle of {size} indices")
+        yield batch
+
+    return Passes(run)
+
+
+def huge_feedline(job: Job, size: int, **setting: Any) -> Loader:
+    batch = job.shape.batch
+    return first_batch(size, lambda: feedline_loader(range(size), batch, shuffle=True, **setting))
+
+
+def huge_grain(job: Job, size: int) -> Loader:
+    return first_batch(size, lambda: shuffled_grain(size, job.shape.batch))
+
+
+def interrupt(job: Job, size: int, iterator: Iterator[Any], save: Callable[[], Any]) -> Any:
+    """The state at the chosen point of an epoch, and the batch that follows it."""
+    for _ in itertools.islice(iterator, int(size * job.shape.at) // job.shape.batch):
+        pass
+    return size, save(), next(iterator)
+
+
+def resumed(expected: Any, restore: Callable[[], Iterator[Any]]) -> Loader:
+    def run() -> Iterator[Any]:
+        batch = next(restore())
+        if not np.array_equal(batch, expected):
+            raise ValueError("the resumed loader gave another batch than the uninterrupted one")
+        yield batch
+
+    return Passes(run)
+
+
+def interrupt_loader(make: Callable[..., Any], job: Job, growth: int = 1) -> Any:
+    size = job.shape.samples * growth
+    loader = make(range(size), job.shape.batch, shuffle=True)
+    return interrupt(job, size, iter(loader), loader.state_dict)
+
+
+def resume_loader(make: Callable[..., Any], job: Job, saved: Any, **setting: Any) -> Loader:
+    size, state, expected = saved
+
+    def restore() -> Iterator[Any]:
+        loader = make(range(size), job.shape.batch, shuffle=True, **setting)
+        loader.load_state_dict(state)
+        return iter(loader)
+
+    return resumed(expected, restore)
+
+
+def interrupt_grain(job: Job) -> Any:
+    iterator = iter(shuffled_grain(job.shape.samples, job.shape.batch))
+    return interrupt(job, job.shape.samples, iterator, iterator.get_state)  # type: ignore[attr-defined]
+
+
+def resume_grain(job: Job, saved: Any) -> Loader:
+    size, state, expected = saved
+
+    def restore() -> Any:
+        iterator: Any = iter(shuffled_grain(size, job.shape.batch))
+        iterator.set_state(state)
+        return iterator
+
+    return resumed(expected, restore)
+
+
+class Paths(torch.utils.data.Dataset[int]):
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> int:
+        return int(self.paths[index][-13:-5])
+
+
+def paths(job: Job) -> Iterator[str]:
+    numbers = range(job.shape.samples)
+    return (f"/data/imagenet/train/n{number % 1000:08d}/{number:08d}.JPEG" for number in numbers)
+
+
+def packed_paths(job: Job) -> Paths:
+    import feedline as fl
+
+    return Paths(fl.PackedList(paths(job)))
+
+
+def over_paths(make: Callable[..., Any], job: Job, dataset: Paths) -> Any:
+    workers = job.shape.workers
+    return make(
+        dataset, job.shape.batch, shuffle=True, num_workers=workers, persistent_workers=True
+    )
+
+
+def batch_size_only(batch: Any) -> Any:
+    return np.zeros(len(batch))
+
+
+ROWS = [
+    Row(
+        "huge shuffle",
+        "the first batch of a shuffle too large for memory",
+        {"samples": 10**10, "batch": 256},
+        [
+            *ours(huge_feedline, [INLINE]),
+            Contender(
+                "feedline, 10,000 samples",
+                Role.REFERENCE,
+                huge_feedline,
+                needs=("feedline",),
+                setup=lambda job: 10_000,
+            ),
+            Contender("Grain", Role.PEER, huge_grain, needs=("grain",), quick=False),
+        ],
+        both(at_most(1, " s"), flat_memory()),
+        setup=lambda job: job.shape.samples,
+        content=batch_size_only,
+        unit="s",
+    ),
+    Row(
+        "resume",
+        "a new loader's first batch after a resume late in a shuffled epoch",
+        {"samples": 200_000, "at": 0.9, "batch": 64},
+        [
+            *ours(
+                partial(resume_loader, feedline_loader),
+                [INLINE],
+                setup=partial(interrupt_loader, feedline_loader),
+            ),
+            Contender(
+                "feedline, 10x the data",
+                Role.REFERENCE,
+                partial(resume_loader, feedline_loader),
+                needs=("feedline",),
+                setup=partial(interrupt_loader, feedline_loader, growth=10),
+            ),
+            Contender(
+                "StatefulDataLoader",
+                Role.PEER,
+                partial(resume_loader, stateful_loader),
+                needs=TORCHDATA,
+                setup=partial(interrupt_loader, stateful_loader),
+            ),
+            Contender("Grain", Role.PEER, resume_grain, needs=("grain",), setup=interrupt_grain),
+        ],
+        both(faster(2), flat_time()),
+        content=batch_size_only,
+        unit="s",
+    ),
+    Row(
+        "memory",
+        "summed PSS with workers, over the parent's alone, for a long list of paths",
+        {"samples": 2_000_000, "workers": 4, "batch": 1024},
+        [
+            Contender(
+                "feedline",
+                Role.OURS,
+                partial(over_paths, feedline_loader),
+                needs=("feedline",),
+                setup=packed_paths,
+            ),
+            Contender("torch", Role.PEER, partial(over_paths, torch.utils.data.DataLoader)),
+            Contender(
+                "StatefulDataLoader",
+                Role.PEER,
+                partial(over_paths, stateful_loader),
+                needs=TORCHDATA,
+                quick=False,
+            ),
+        ],
+        at_most(1.2, "x"),
+        setup=lambda job: Paths(list(paths(job))),
+        unit="x",
+    ),
+]

@@ -1,0 +1,102 @@
+"""Shuffled batches of rows from table files."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.rows import prose
+from benchmarks.rows.loaders import INLINE, PROCESSES, Passes, ours, scratch
+from benchmarks.spec import Contender, Job, Loader, Role, Row
+from benchmarks.targets import faster
+
+FEEDLINE = ("pyarrow.compute", "pyarrow.json", "pyarrow.parquet", "fsspec")
+
+
+def write_parquet(job: Job) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng, samples = np.random.default_rng(0), job.shape.samples
+    columns = {
+        f"c{number}": rng.random(samples, np.float32)
+        if number % 3
+        else rng.integers(10**6, size=samples)
+        for number in range(job.shape.columns)
+    }
+    pq.write_table(pa.table(columns), job.folder / "rows.parquet", job.shape.row_group)
+
+
+def write_jsonl(job: Job) -> None:
+    texts = prose.paragraphs(10**6)
+    with (job.folder / "rows.jsonl").open("w") as file:
+        for index in range(job.shape.samples):
+            text = f"{index} {texts[index % len(texts)]}"[: job.shape.characters]
+            print(json.dumps({"label": index % 10, "text": text}), file=file)
+
+
+def table_feedline(kind: str, job: Job, _: None, **setting: Any) -> Loader:
+    import feedline as fl
+
+    read = fl.read_parquet if kind == "parquet" else fl.read_jsonl
+    rows = read(job.folder / f"rows.{kind}")
+    return fl.DataLoader(rows.shuffle().batch(job.shape.batch).collate(), **setting)
+
+
+def read_table(kind: str, job: Job) -> Any:
+    from datasets import Dataset
+
+    read: Callable[..., Any] = Dataset.from_parquet if kind == "parquet" else Dataset.from_json
+    return read(str(job.folder / f"rows.{kind}"), cache_dir=scratch(job))
+
+
+def table_under_torch(kind: str, job: Job, _: None, **setting: Any) -> Loader:
+    """The recipe of Hugging Face's guides. Its torch format is slower than plain rows here."""
+    rows = read_table(kind, job)
+    return torch.utils.data.DataLoader(rows, job.shape.batch, shuffle=True, **setting)
+
+
+def table_iterated(kind: str, job: Job, _: None) -> Loader:
+    """Skips the loader and its collation: takes whole columns of each batch from Arrow."""
+    rows = read_table(kind, job)
+    rows = rows.with_format("torch") if kind == "parquet" else rows
+    return Passes(lambda: rows.shuffle(keep_in_memory=True).iter(job.shape.batch))
+
+
+def contenders(kind: str) -> list[Contender]:
+    needs = ("datasets",)
+    under_torch = partial(table_under_torch, kind)
+    return [
+        *ours(partial(table_feedline, kind), needs=FEEDLINE),
+        Contender("datasets", Role.PEER, under_torch, [INLINE, PROCESSES], needs),
+        Contender("datasets iter", Role.PEER, partial(table_iterated, kind), needs=needs),
+    ]
+
+
+def widened(batch: Any) -> Any:
+    """A float32 that has passed through a Python float comes back as float64."""
+    return {name: np.asarray(column, np.float64) for name, column in batch.items()}
+
+
+ROWS = [
+    Row(
+        "parquet",
+        "numeric columns from a Parquet file, shuffled",
+        {"samples": 100_000, "columns": 12, "row_group": 20_000, "batch": 512},
+        contenders("parquet"),
+        faster(100),
+        prepare=write_parquet,
+        content=widened,
+    ),
+    Row(
+        "jsonl",
+        "a label and a text from a JSONL file, shuffled",
+        {"samples": 100_000, "characters": 120, "batch": 64},
+        contenders("jsonl"),
+        faster(10),
+        prepare=write_jsonl,
+    ),
+]

@@ -1,0 +1,96 @@
+"""The kinds of target that a row can have."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+
+from benchmarks.spec import Outcome, Result, Role, Target, Verdict
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 20 else f"{ratio:.{1 if ratio >= 2 else 2}f}x"
+
+
+def faster(factor: float) -> Target:
+    """At least `factor` times as fast as the fastest peer."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict | None:
+        if (peer := result.timed(Role.PEER)) is None:
+            return None
+        ratio = ours.speedup_over(peer)
+        return Verdict(times(ratio), ratio >= factor)
+
+    return Target(f"{factor:g}x", judge)
+
+
+def near_reference(share: float, name: str) -> Target:
+    """At least this share of the speed of the row's reference contender."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict | None:
+        if (reference := result.timed(Role.REFERENCE)) is None:
+            return None
+        reached = ours.speedup_over(reference)
+        return Verdict(f"{reached:.0%} of {name}", reached >= share)
+
+    return Target(f"{share:.0%} of {name}", judge)
+
+
+def near_ideal(share: float, ideal_seconds: Callable[[SimpleNamespace], float]) -> Target:
+    """At least this share of a speed that follows from the row's shape."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict:
+        reached = ideal_seconds(SimpleNamespace(**result.shape)) / ours.median()
+        return Verdict(f"{reached:.0%} of ideal", reached >= share)
+
+    return Target(f"{share:.0%} of ideal", judge)
+
+
+def at_most(limit: float, unit: str) -> Target:
+    def judge(ours: Outcome, result: Result) -> Verdict:
+        return Verdict(f"{ours.median():.3g}{unit}", ours.median() <= limit)
+
+    return Target(f"at most {limit:g}{unit}", judge)
+
+
+def flat_time() -> Target:
+    """The reference, which is feedline on ten times the data, takes less than twice as long."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict | None:
+        if (larger := result.timed(Role.REFERENCE)) is None:
+            return None
+        growth = ours.speedup_over(larger)
+        return Verdict(f"{times(growth)} the time at 10x the data", growth < 2)
+
+    return Target("flat in data size", judge)
+
+
+def flat_memory(slack_mb: int = 32) -> Target:
+    """No more memory than the reference, which is feedline on far less data, give or take."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict | None:
+        smaller = result.timed(Role.REFERENCE)
+        if smaller is None or ours.peak_bytes is None or smaller.peak_bytes is None:
+            return None
+        growth = round((ours.peak_bytes - smaller.peak_bytes) / 1e6)
+        return Verdict(f"{growth:+d} MB", growth <= slack_mb)
+
+    return Target("flat memory", judge)
+
+
+def both(first: Target, second: Target) -> Target:
+    return _combine(first, second, ", and ", all)
+
+
+def either(first: Target, second: Target) -> Target:
+    return _combine(first, second, ", or ", any)
+
+
+def _combine(
+    first: Target, second: Target, joint: str, rule: Callable[[list[bool]], bool]
+) -> Target:
+    def judge(ours: Outcome, result: Result) -> Verdict | None:
+        one, other = first.judge(ours, result), second.judge(ours, result)
+        if one is None or other is None:
+            return None
+        return Verdict(f"{one.measured}, {other.measured}", rule([one.met, other.met]))
+
+    return Target(first.text + joint + second.text, judge)
