@@ -1,0 +1,150 @@
+"""JSON Lines: one row for each object, exactly as `json.loads` gives it."""
+
+import json
+import marshal
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from feedline._sources.base import Indices
+from feedline._sources.columns import listed, require
+from feedline._sources.file import File
+from feedline._sources.records import BadRecord, Chunk, Format, Notes, Parser, decode, joined, scan
+
+_SPACE = " \t\r\n"
+_SAMPLE = 8
+_SEARCH = 16 << 20  # Bytes in which a chosen column should turn up.
+_raw_decode = json.JSONDecoder().raw_decode
+
+
+class JsonLines(Format, Parser):
+    """With `columns`, every row has just those keys, and None for one that its object lacks."""
+
+    key = "jsonl"
+
+    def __init__(self, columns: list[str] | None, encoding: str) -> None:
+        super().__init__(encoding)
+        self._columns = columns
+
+    def chunks(self, file: File) -> Iterator[Chunk]:
+        with self.reader(file) as read:
+            yield from scan(read, file.url, blank=_SPACE.encode())
+
+    def parsers(self, files: Sequence[File], notes: Iterable[Notes]) -> list[Parser]:
+        if self._columns:
+            self._check_spelling(self._columns, files)
+        return [self] * len(files)
+
+    def row(self, record: bytes) -> dict[str, Any]:
+        row = self._object(record)
+        return {name: row.get(name) for name in self._columns} if self._columns else row
+
+    def table(self, records: pa.LargeBinaryArray) -> pa.Table | None:
+        if self.encoding != "utf-8":
+            return None
+        try:
+            table = self._parse(records)
+            if table.num_rows != len(records):
+                return None
+            doubts = np.unique(np.concatenate([_doubts(c.combine_chunks()) for c in table.columns]))
+            if len(doubts):
+                # Unlike `==`, this tells 1 from 1.0.
+                right = marshal.dumps(self.rows(records.take(doubts).to_pylist()), 2)
+                if marshal.dumps(table.take(doubts).to_pylist(), 2) != right:
+                    return None
+        except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
+            return None
+        return table
+
+    def _object(self, record: bytes) -> dict[str, Any]:
+        text = decode(record, self.encoding).strip(_SPACE)
+        try:
+            row, end = _raw_decode(text)
+        except json.JSONDecodeError as error:
+            raise _not_an_object(text, f"{error.msg}, column {error.colno}") from None
+        except (ValueError, RecursionError) as error:
+            raise _not_an_object(text, str(error)) from None
+        if end != len(text):
+            raise _not_an_object(text, f"more follows at column {end + 1}")
+        if type(row) is not dict:
+            raise _not_an_object(text, f"it is a {type(row).__name__}")
+        return row
+
+    def _parse(self, records: pa.LargeBinaryArray) -> pa.Table:
+        """Parse with the types of the first rows, so that Arrow guesses at nothing."""
+        sample = self.rows(records[:_SAMPLE].to_pylist())
+        schema = pa.schema(pa.infer_type(sample))
+        if self._columns and any(map(_has_objects, schema.types)):
+            raise ValueError("Arrow would ignore unknown keys of inner objects too.")
+        records.cast(pa.large_string())  # Arrow's parser does not check the encoding.
+        data = joined(records)
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(
+                explicit_schema=schema,
+                unexpected_field_behavior="ignore" if self._columns else "error",
+            ),
+        )
+        if b"\\" in data:  # An escape may stand for half a character.
+            table.validate(full=True)
+        return table
+
+    def _check_spelling(self, columns: list[str], files: Sequence[File]) -> None:
+        seen: dict[str, Any] = {}
+        searched = 0
+        for file in files:
+            for chunk in self.chunks(file):
+                for record in chunk.records():
+                    try:
+                        seen |= dict.fromkeys(self._object(record))
+                    except BadRecord:
+                        continue
+                    if all(name in seen for name in columns):
+                        return
+                searched += len(chunk.data)
+                if searched > _SEARCH:
+                    absent = listed([name for name in columns if name not in seen])
+                    warnings.warn(
+                        f"No row in the first {_SEARCH >> 20} MiB from {files[0].url} on has "
+                        f"{absent}. Those rows have {listed(seen)}.",
+                        stacklevel=2,
+                    )
+                    return
+        if seen:
+            require(columns, seen, files[0].url)
+
+
+def _not_an_object(text: str, reason: str) -> BadRecord:
+    return BadRecord(
+        f"{text[:60]!r} is not one JSON object ({reason}). JSON Lines has one {{...}} on each "
+        "line; for a file that is one JSON document, use feedline.pipe(json.load(file))."
+    )
+
+
+def _has_objects(kind: pa.DataType) -> bool:
+    return (
+        _has_objects(kind.value_type)
+        if pa.types.is_list(kind)
+        else bool(kind.num_fields) or pa.types.is_struct(kind)
+    )
+
+
+def _doubts(values: pa.Array) -> Indices:
+    """Where a null may be a missing key, or a float may have been an integer or not JSON."""
+    found = [np.empty(0, np.int64)]
+    if values.null_count:
+        found.append(np.flatnonzero(values.is_null().to_numpy(zero_copy_only=False)))
+    if pa.types.is_floating(values.type):
+        numbers = values.to_numpy(zero_copy_only=False)
+        found.append(np.flatnonzero(~(np.floor(numbers) < numbers)))
+    elif pa.types.is_struct(values.type):
+        found.extend(map(_doubts, values.flatten()))
+    elif pa.types.is_list(values.type) and len(inner := _doubts(values.flatten())):
+        found.append(pc.list_parent_indices(values).to_numpy()[inner])
+    return np.concatenate(found)

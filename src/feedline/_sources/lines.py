@@ -1,0 +1,136 @@
+"""Text files as sources: indexed where they can seek, and streamed otherwise."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._sources.base import Indices, Rows, Shards
+from feedline._sources.file import File
+from feedline._sources.line_index import LineIndex
+from feedline._sources.line_stores import LocalStore, RemoteStore
+from feedline._sources.records import BadRecord, Chunk, Format, Notes, Parser, place
+from feedline._sources.spans import grouped, part_of, starts_of, ungrouping
+
+_STREAM_ROWS = 1024
+
+
+def line_source(files: Sequence[File], form: Format) -> Rows | Shards:
+    """The rows of some text files."""
+    if form.seekable and not any(file.compressed for file in files):
+        return LineRows(files, form)
+    return LineShards(files, form)
+
+
+class LineRows(Rows):
+    """Records found through an index of their offsets, and parsed when they are read."""
+
+    tabular = True
+
+    def __init__(self, files: Sequence[File], form: Format) -> None:
+        self._files, self._form = files, form
+        notes = [LineIndex(file, form).notes for file in files]
+        self._starts = starts_of(note["rows"] for note in notes)
+        parsers = form.parsers(files, notes)
+        numbers = {parser: number for number, parser in enumerate(dict.fromkeys(parsers))}
+        self._parsers = list(numbers)
+        self._parser_of = np.array([numbers[parser] for parser in parsers], np.int32)
+        self._store = (
+            LocalStore(files, form, self._starts)
+            if all(file.local for file in files)
+            else RemoteStore(files, form, (LineIndex(file, form) for file in files))
+        )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, indices: Indices) -> list[dict[str, Any]]:
+        if not len(indices):
+            return []
+        records = self._store.records(indices)
+        if len(self._parsers) == 1:
+            try:
+                return self._parsers[0].rows(records)
+            except BadRecord:
+                pass  # The loop finds out which.
+        rows = []
+        for index, layout, record in zip(indices, self._layouts(indices), records, strict=True):
+            try:
+                rows.append(self._parsers[layout].row(record))
+            except BadRecord as fault:
+                raise fault.at(self.locate(index)) from None
+        return rows
+
+    def table(self, indices: Indices) -> pa.Table | None:
+        if not len(indices):
+            return None
+        records = self._store.array(indices)
+        if len(self._parsers) == 1:
+            return self._parsers[0].table(records)
+        groups = list(grouped(self._layouts(indices)))
+        tables = [self._parsers[layout].table(records.take(where)) for layout, where in groups]
+        if any(table is None for table in tables):
+            return None
+        return pa.concat_tables(tables).take(ungrouping([where for _, where in groups]))
+
+    def order(self, seed: int, lanes: int) -> Callable[[Indices], Indices] | None:
+        return self._store.order(seed, lanes)
+
+    def locate(self, index: int) -> str:
+        number = int(part_of(self._starts, np.array(index)))
+        file = self._files[number]
+        try:
+            line = LineIndex(file, self._form).line(file, index - int(self._starts[number]))
+        except (OSError, IndexError):  # It is gone or has changed, which is the error at hand.
+            return file.url
+        return place(file.url, line)
+
+    def _layouts(self, indices: Indices) -> Indices:
+        return self._parser_of[part_of(self._starts, indices)].astype(np.int64)
+
+
+class LineShards(Shards):
+    """Text files that are read from their start."""
+
+    def __init__(self, files: Sequence[File], form: Format) -> None:
+        self._files, self._form = files, form
+        notes: list[Notes] = [
+            LineIndex(file, form, streamed=True).notes if form.surveyed else {} for file in files
+        ]
+        self._parsers = form.parsers(files, notes)
+        self._limits = [note.get("rows") for note in notes]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def read(self, shard: int) -> Iterator[dict[str, Any] | Exception]:
+        file, left = self._files[shard], self._limits[shard]
+        for chunk in self._form.chunks(file):
+            if left is not None:
+                chunk.bounds = chunk.bounds[: left + 1]
+                left -= len(chunk)
+            for start in range(0, len(chunk), _STREAM_ROWS):
+                bounds = chunk.bounds[start : start + _STREAM_ROWS + 1]
+                piece = Chunk(chunk.data, bounds, chunk.offset, chunk.line)
+                yield from _parse(self._parsers[shard], piece, file.url)
+
+    def locate(self, shard: int) -> str:
+        return self._files[shard].url
+
+
+def _parse(parser: Parser, chunk: Chunk, url: str) -> Sequence[dict[str, Any] | Exception]:
+    records = chunk.records()
+    try:
+        return parser.rows(records)
+    except BadRecord:
+        pass  # The loop finds out which.
+    rows: list[dict[str, Any] | Exception] = []
+    line = chunk.line_at(int(chunk.bounds[0]))
+    for record in records:
+        try:
+            rows.append(parser.row(record))
+        except BadRecord as fault:
+            rows.append(fault.at(place(url, line)))
+        line += record.count(b"\n")
+    return rows

@@ -1,0 +1,192 @@
+"""NumPy's .npy and .npz files: one row for each entry along the first axis."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._sources import blocks
+from feedline._sources.base import Indices, Rows, Shards
+from feedline._sources.columns import as_rows
+from feedline._sources.file import File
+from feedline._sources.mapping import Mappings
+from feedline._sources.numpy_headers import (
+    Array,
+    Part,
+    Stored,
+    cut_short,
+    find_parts,
+    is_table,
+    read_header,
+    url_of,
+)
+from feedline._sources.records import as_array
+from feedline._sources.spans import grouped, is_run, part_of, starts_of
+
+_BLOCK_ROWS = 1 << 16
+
+
+def numpy_source(
+    files: Sequence[File] | Mapping[str, Sequence[File]], columns: list[str] | None
+) -> Rows | Shards:
+    """The rows of some files, or of files side by side that each hold one named column."""
+    parts = find_parts(files, columns)
+    arrays = [array for part in parts for array in part.values()]
+    streamed = any(array.offset is None for array in arrays)
+    local = all(array.file.local for array in arrays)
+    if (streamed or not local) and (by_column := [a for a in arrays if a.fortran]):
+        raise ValueError(
+            f"{by_column[0].file.url} is stored column by column, so only a local, uncompressed "
+            "copy can be read by rows. Save np.ascontiguousarray(array) instead."
+        )
+    if streamed:
+        return NumpyShards(parts, columns)
+    return LocalArrays(parts, columns) if local else RemoteArrays(parts, columns)
+
+
+class _Arrays(Rows):
+    def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
+        self._parts, self._columns = parts, columns
+        self._starts = starts_of(map(_length, parts))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def locate(self, index: int) -> str:
+        number = int(part_of(self._starts, np.array(index)))
+        return f"{url_of(self._parts[number])}, row {index - self._starts[number]}"
+
+
+class LocalArrays(_Arrays):
+    """Arrays that are memory-mapped. Rows are copies, which may be changed and kept."""
+
+    def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
+        super().__init__(parts, columns)
+        self._mappings = Mappings([array.file for part in parts for array in part.values()])
+
+    def read(self, indices: Indices) -> list[dict[str, Any]]:
+        rows: list[Any] = [None] * len(indices)
+        for number, where in grouped(part_of(self._starts, indices)):
+            wanted, part = indices[where] - self._starts[number], self._parts[number]
+            arrays = {
+                name: self._take(number * len(part) + at, array, wanted)
+                for at, (name, array) in enumerate(part.items())
+            }
+            if len(where) == len(indices):
+                return _rows(arrays, self._columns)
+            for at, row in zip(where.tolist(), _rows(arrays, self._columns), strict=True):
+                rows[at] = row
+        return rows
+
+    def _take(self, slot: int, array: Stored, rows: Indices) -> Array:
+        data = self._mappings.content(slot)
+        if len(rows) > 1 and is_run(rows) and not array.fortran:  # A scan maps no pages.
+            return array.run(int(rows[0]), int(rows[-1]) + 1)
+        taken: Array = array.view(data[array.offset :], array.shape[0])[rows]
+        return taken
+
+
+class RemoteArrays(_Arrays):
+    """Arrays that are fetched a block of rows at a time."""
+
+    def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
+        super().__init__(parts, columns)
+        spans = [(n, *span) for n, part in enumerate(parts) for span in _spans(part)]
+        self._spans = np.array(spans, np.int64).reshape(-1, 3)
+        counts = self._spans[:, 2] - self._spans[:, 1]
+        sizes = counts * np.array(list(map(_row_bytes, parts)))[self._spans[:, 0]]
+        self._blocks = blocks.Blocks(starts_of(counts), sizes, self._load, threads=blocks.FETCHES)
+
+    def read(self, indices: Indices) -> list[dict[str, Any]]:
+        rows: list[Any] = [None] * len(indices)
+        if not rows:
+            return rows
+        taken = self._blocks.take(indices)
+        for number, where in grouped(part_of(self._starts, indices)):
+            own = taken.take(where)
+            arrays = {
+                name: array.view(own[name].buffers()[2], len(where))
+                for name, array in self._parts[number].items()
+            }
+            for at, row in zip(where.tolist(), _rows(arrays, self._columns), strict=True):
+                rows[at] = row
+        return rows
+
+    def order(self, seed: int, lanes: int) -> Callable[[Indices], Indices] | None:
+        return self._blocks.order(seed, lanes)
+
+    def _load(self, block: int) -> dict[int, pa.RecordBatch]:
+        number, start, stop = self._spans[block].tolist()
+        columns = {}
+        for name, array in self._parts[number].items():
+            bounds = np.arange(stop - start + 1) * array.row_bytes
+            columns[name] = as_array(bounds, array.run(start, stop).tobytes())
+        return {block: pa.record_batch(columns)}
+
+
+class NumpyShards(Shards):
+    """Compressed arrays, read side by side from their start."""
+
+    def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
+        self._parts, self._columns = parts, columns
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def read(self, shard: int) -> Iterator[dict[str, Any]]:
+        part = self._parts[shard]
+        with ExitStack() as stack:
+            streams = {}
+            for name, array in part.items():
+                stream: IO[bytes] = stack.enter_context(array.file.open())
+                if array.member:
+                    archive = stack.enter_context(zipfile.ZipFile(stream))
+                    stream = stack.enter_context(archive.open(array.member))
+                read_header(stream, array.file.url)
+                streams[name] = stream
+            for start, stop in _spans(part):
+                arrays = {}
+                for name, array in part.items():
+                    size = (stop - start) * array.row_bytes
+                    if len(data := streams[name].read(size)) < size:
+                        raise cut_short(array.file)
+                    arrays[name] = array.view(data, stop - start)
+                yield from _rows(arrays, self._columns)
+
+    def locate(self, shard: int) -> str:
+        return url_of(self._parts[shard])
+
+
+def _length(part: Part) -> int:
+    return next(iter(part.values())).shape[0]
+
+
+def _row_bytes(part: Part) -> int:
+    return max(sum(array.row_bytes for array in part.values()), 1)
+
+
+def _spans(part: Part) -> list[tuple[int, int]]:
+    """The first and the end row of each block."""
+    rows, step = _length(part), min(max(1, blocks.BLOCK // _row_bytes(part)), _BLOCK_ROWS)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _rows(arrays: dict[str, Array], columns: list[str] | None) -> list[dict[str, Any]]:
+    found: dict[str, Array] = {}
+    for name, array in arrays.items():
+        fields = array.dtype.names or ()
+        found |= (
+            {field: array[field] for field in fields} if is_table(name, array) else {name: array}
+        )
+    names = columns or list(found)
+    return as_rows(names, [_values(found[name]) for name in names])
+
+
+def _values(array: Array) -> Any:
+    """The entries of an array as torch can take them: writable, in this machine's byte order."""
+    if array.dtype.kind in "US":
+        return array.tolist()
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])

@@ -1,0 +1,185 @@
+"""What the footers and folder names of Parquet files say: one schema, and the row groups."""
+
+import io
+import re
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline._sources.base import Indices
+from feedline._sources.blocks import FETCHES
+from feedline._sources.columns import require, require_same
+from feedline._sources.file import File
+
+_BUFFER = 1 << 20
+_SAMPLE_ROWS = 256
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
+
+
+@dataclass
+class Layout:
+    """The columns of some files, and their row groups that have rows.
+
+    Attributes:
+        folder_values: For a column that is named by `key=value` folders, its value in each file.
+        groups: For each group: its file, its number there, its rows and its decoded bytes.
+        leaves: The stored columns that are read, of which a nested column has several.
+    """
+
+    schema: pa.Schema
+    folder_values: dict[str, pa.Array]
+    groups: Indices
+    leaves: int
+
+
+@dataclass
+class _Footer:
+    schema: pa.Schema
+    groups: list[tuple[int, int, int]]
+    leaves: int
+
+
+def open_parquet(file: File, footer: Any = None, *, streaming: bool = False) -> pq.ParquetFile:
+    """A reader that fetches whole row groups, or with `streaming` a little of each column."""
+    return pq.ParquetFile(
+        pa.OSFile(file.local) if file.local else _Ranges(file),
+        metadata=footer,
+        buffer_size=_BUFFER // (4 if file.local else 1) if streaming else 0,
+        pre_buffer=not streaming and not file.local,
+        page_checksum_verification=True,
+    )
+
+
+def read_layout(files: Sequence[File], columns: list[str] | None, given: Collection[str]) -> Layout:
+    """Read all footers. Folders that are spelt out in the `given` paths name no column."""
+    with ThreadPoolExecutor(1 if all(file.local for file in files) else 2 * FETCHES) as pool:
+        footers = list(pool.map(partial(_read_footer, columns), files))
+    # A file without rows need not agree with the others.
+    voters = [n for n, footer in enumerate(footers) if footer.groups] or [0]
+    first, first_url = footers[voters[0]].schema, files[voters[0]].url
+    folder_values = {
+        name: values
+        for name, values in _folder_values(files, given).items()
+        if name not in first.names and (columns is None or name in columns)
+    }
+    names = columns or [*first.names, *folder_values]
+    stored = [name for name in names if name not in folder_values]
+    schema = None
+    for n in voters:
+        own, url = footers[n].schema, files[n].url
+        if columns:
+            require(stored, own.names, url)
+        else:
+            require_same(own.names, url, first.names, first_url)
+        if repeated := [name for name in stored if own.get_field_index(name) < 0]:
+            raise ValueError(f"{url} has two columns {repeated[0]!r}. Choose other columns=.")
+        own = pa.schema({name: _plain(own.field(name).type) for name in stored})
+        try:
+            schema = pa.unify_schemas([schema or own, own], promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"{url} does not fit the files before it: {error}. Leave that column out with "
+                "columns=[...], or read the files apart and join them with feedline.mix."
+            ) from None
+    types = {field.name: field.type for field in schema or ()}
+    types |= {name: values.type for name, values in folder_values.items()}
+    groups = [(n, *group) for n, footer in enumerate(footers) for group in footer.groups]
+    return Layout(
+        pa.schema({name: types[name] for name in names}),
+        folder_values,
+        np.array(groups, np.int64).reshape(-1, 4),
+        footers[voters[0]].leaves,
+    )
+
+
+def _read_footer(columns: list[str] | None, file: File) -> _Footer:
+    if not file.size:
+        raise ValueError(f"{file.url} is empty, which no Parquet file is. Write it again.")
+    try:
+        reader = open_parquet(file, streaming=True)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise ValueError(f"{file.url} is cut short, damaged or not Parquet: {error}") from None
+    footer = reader.metadata
+    paths = reader.reader.column_paths
+    leaves = [at for at, path in enumerate(paths) if columns is None or path[0] in columns]
+    groups, repeats = [], set()
+    for number in range(footer.num_row_groups):
+        group, size = footer.row_group(number), 0
+        for at in leaves:
+            chunk = group.column(at)
+            stored, values = chunk.total_uncompressed_size, chunk.num_values
+            size += max(stored, values * _WIDTHS.get(chunk.physical_type, 8))
+            if stored < 16 * values and chunk.physical_type.endswith("BYTE_ARRAY"):
+                repeats.add(paths[at][0])
+        if group.num_rows:
+            groups.append((number, group.num_rows, size))
+    if repeats and groups:
+        # A dictionary stores a long text once for all of its rows, so the footer says too little.
+        batches = reader.iter_batches(
+            _SAMPLE_ROWS, [groups[0][0]], list(repeats), use_threads=False
+        )
+        sample = next(batches)
+        sample = sample.cast(pa.schema({field.name: _plain(field.type) for field in sample.schema}))
+        extra = sample.nbytes // len(sample)
+        groups = [(number, rows, size + rows * extra) for number, rows, size in groups]
+    return _Footer(reader.schema_arrow, groups, len(leaves))
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """A type with the same Python values that every Arrow kernel takes."""
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _folder_values(files: Sequence[File], given: Collection[str]) -> dict[str, pa.Array]:
+    """The columns that Spark, pandas and others move into folder names like `year=2024`."""
+    spelt = {part for path in given for part in re.split(r"[/\\]", path)}
+    pairs = [
+        dict(
+            map(unquote, part.split("=", 1))
+            for part in re.split(r"[/\\]", file.url)[:-1]
+            if "=" in part[1:] and part not in spelt
+        )
+        for file in files
+    ]
+    columns = {}
+    for name in pairs[0]:
+        if all(name in pair for pair in pairs):
+            texts = [None if p[name] == "__HIVE_DEFAULT_PARTITION__" else p[name] for p in pairs]
+            whole = all(t is None or re.fullmatch("0|-?[1-9][0-9]{0,17}", t) for t in texts)
+            columns[name] = pa.array(texts, pa.string()).cast(pa.int64() if whole else pa.string())
+    return columns
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file that fetches just what is asked: Arrow knows best what to read ahead."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(self._position, None if size < 0 else self._position + size)
+        self._position += len(data)
+        return data

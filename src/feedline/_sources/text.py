@@ -1,0 +1,36 @@
+"""Plain text: one row for each line."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline._sources.file import File
+from feedline._sources.records import Chunk, Format, Notes, Parser, decode, scan
+
+
+class Text(Format, Parser):
+    """Lines without their LF or CRLF. Blank lines are rows too."""
+
+    key = "text"
+
+    def chunks(self, file: File) -> Iterator[Chunk]:
+        with self.reader(file) as read:
+            yield from scan(read, file.url)
+
+    def parsers(self, files: Sequence[File], notes: Iterable[Notes]) -> list[Parser]:
+        return [self] * len(files)
+
+    def row(self, record: bytes) -> dict[str, Any]:
+        return {"text": decode(record, self.encoding).removesuffix("\r\n").removesuffix("\n")}
+
+    def table(self, records: pa.LargeBinaryArray) -> pa.Table | None:
+        if self.encoding != "utf-8":
+            return None
+        for ending in ("\r\n", "\n"):
+            records = pc.replace_substring(records, ending, "")
+        try:
+            return pa.table({"text": records.cast(pa.large_string())})
+        except pa.ArrowInvalid:
+            return None

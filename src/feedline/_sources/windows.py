@@ -1,0 +1,92 @@
+"""A shuffle for rows that are read a block at a time.
+
+The blocks are split into strands, each from its own part of the data. A window takes the next
+few blocks of every strand and mixes their rows, so it samples all of a sorted file.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+from feedline._sources.base import Indices
+from feedline._sources.spans import grouped, part_of, starts_of
+
+_ROW_BYTES = 32  # Narrow rows count as this much, which bounds a window's list of indices.
+
+
+class WindowOrder:
+    """Maps positions to indices. Positions that are equal modulo `lanes` share their blocks.
+
+    Args:
+        starts: The first row of each block, and the end of the last.
+        sizes: The bytes of each block.
+        chains: Equal for neighbouring blocks that are only cheap to read in their order.
+        strands: At most this many chains are under way at a time.
+        window: The bytes that a lane mixes at a time.
+    """
+
+    def __init__(
+        self,
+        starts: Indices,
+        sizes: Indices,
+        chains: Indices,
+        *,
+        strands: int,
+        window: int,
+        lanes: int,
+        seed: int,
+    ) -> None:
+        self._seed, self._lanes = seed % 2**64, lanes
+        counts = np.diff(starts)
+        sizes = np.maximum(sizes, counts * _ROW_BYTES)
+        blocks = _interleave(sizes, chains, strands, np.random.default_rng(self._seed))
+        # The tape holds the rows of these blocks end to end: first lane 0's, then lane 1's.
+        self._firsts = starts[blocks]
+        self._tape = starts_of(counts[blocks])
+        self._lane_starts = starts_of((starts[-1] - np.arange(lanes) + lanes - 1) // lanes)
+        self._windows = _cut(self._tape, starts_of(sizes[blocks]), self._lane_starts, window)
+        self._mixed: dict[int, tuple[int, Indices]] = {}
+
+    def __call__(self, positions: Indices) -> Indices:
+        steps, lanes = np.divmod(positions, self._lanes)
+        places = self._lane_starts[lanes] + steps
+        indices = np.empty(len(positions), np.int64)
+        for window, where in grouped(part_of(self._windows, places)):
+            rows = self._rows(int(lanes[where[0]]), window)
+            indices[where] = rows[places[where] - self._windows[window]]
+        return indices
+
+    def _rows(self, lane: int, window: int) -> Indices:
+        held = self._mixed.get(lane)
+        if held is None or held[0] != window:
+            start, stop = self._windows[window : window + 2]
+            counts = np.diff(self._tape.clip(start, stop))
+            rows = np.arange(start, stop)
+            rows += np.repeat(self._firsts - self._tape[:-1], counts)
+            np.random.default_rng([window + 1, self._seed]).shuffle(rows)
+            held = self._mixed[lane] = window, rows
+        return held[1]
+
+
+def _interleave(sizes: Indices, chains: Indices, strands: int, rng: np.random.Generator) -> Indices:
+    """The blocks in an order that moves along all strands at the same pace."""
+    blocks = np.roll(np.arange(len(sizes)), rng.integers(len(sizes)))
+    before = starts_of(sizes[blocks])
+    phases = np.empty(len(sizes))
+    ranks = rng.permutation(int(chains.max()) + 1)[chains]
+    for _, where in grouped(before[:-1] * strands // before[-1]):
+        strand = blocks[where]
+        strand = strand[np.argsort(ranks[strand], kind="stable")]
+        done = starts_of(sizes[strand])
+        phases[strand] = (done[:-1] + rng.random(len(strand)) * sizes[strand]) / done[-1]
+    return np.argsort(phases, kind="stable")
+
+
+def _cut(tape: Indices, weights: Indices, lane_starts: Indices, window: int) -> Indices:
+    """Window edges on the tape. A lane's windows are equally full, so its last mixes well too."""
+    edges = [lane_starts]
+    marks = np.interp(lane_starts, tape, weights)
+    for low, high in pairwise(marks):
+        inner = np.linspace(low, high, int((high - low) // window) + 2)[1:-1]
+        edges.append(tape[weights.searchsorted(inner)])
+    return np.unique(np.concatenate(edges))

@@ -1,0 +1,121 @@
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+from tabular import at, outcomes, rows_of, same, write
+
+from feedline._pipes.tables import read_jsonl
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def opened(lines, **options):
+        return read_jsonl(write(tmp_path / "a.jsonl", "\n".join(lines)), **options)
+
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ('{"a": 1.5}', '{"a": 1}'),
+        ('{"a": 1}', '{"a": 1.0}'),
+        ('{"a": 1}', '{"a": true}'),
+        ('{"a": 1}', f'{{"a": {2**70}}}'),
+        ('{"a": 1.5}', f'{{"a": {2**70 + 1}}}'),
+        ('{"a": 1.5}', '{"a": NaN}'),
+        ('{"a": 1.5}', '{"a": 1e999}'),
+        ('{"a": 1}', "{}"),
+        ('{"a": 1}', '{"a": 1, "b": 2}'),
+        ('{"a": 1}', '{"a": 1, "a": 2}'),
+        ('{"a": null}', '{"a": "text"}'),
+        ('{"a": [1.5]}', '{"a": [1.5, 2]}'),
+        ('{"a": [1]}', '{"a": [1, "x", null]}'),
+        ('{"a": [{"b": 1, "c": 2}]}', '{"a": [{"b": 1}]}'),
+        ('{"a": {"b": 1}}', '{"a": {"b": 1, "c": 2}}'),
+        ('{"a": {}}', '{"a": null}'),
+        ('{"a": "x"}', r'{"a": "\udc00"}'),
+        ('{"a": "x"}', r'{"a": "\ud800 \u0000"}'),
+        ('{"a": "x"}', '  {"a": "\u2028\x85"}\r'),
+        ("{}", "{}"),
+    ],
+)
+@pytest.mark.parametrize("columns", [None, ["a"]])
+def test_rows_are_what_json_loads_gives(opened, usual, odd, columns):
+    lines = [usual] * 20 + [odd] + ['{"a": null}'] * (usual == "{}")
+    expected = [json.loads(line) for line in lines]
+    expected = [{"a": row.get("a")} for row in expected] if columns else expected
+    assert same(rows_of(opened(lines, columns=columns)), expected)
+
+
+def test_uniform_rows_come_as_a_table(opened):
+    rng = random.Random(0)
+    rows = [
+        {
+            "day": "2024-01-01",
+            "text": 'é "\n' * (i % 3),
+            "score": rng.choice([1.0, rng.random(), -1e-300]),
+            "maybe": rng.choice([None, i]),
+            "tokens": [i] * (i % 4),
+            "meta": {"ok": True},
+        }
+        for i in range(300)
+    ]
+    indices = np.random.default_rng(0).permutation(300)
+    table = opened(map(json.dumps, rows)).rows.table(indices)
+    assert same(table.to_pylist(), [rows[i] for i in indices])
+
+
+def test_a_column_that_starts_with_nulls_comes_as_a_table(opened):
+    pipe = opened(['{"a": null}'] * 50 + ['{"a": "2024-01-01"}'])
+    assert pipe.rows.table(np.arange(51))["a"].to_pylist() == [None] * 50 + ["2024-01-01"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b'{"a": 1',
+        b'{"a": 1.5} {"a": 1.5}',
+        b"[1]",
+        b"null",
+        b'{"a": Inf}',
+        b'{"a": "\xff"}',
+        b"[" * 9999,
+    ],
+    ids=lambda bad: repr(bad[:20]),
+)
+def test_a_bad_line_is_named_and_spoils_no_other(tmp_path, bad, suffix):
+    data = b'\xef\xbb\xbf{"a": 1.5}\r\n\n \n' + b'{"a": 1.5}\n' * 9 + bad + b'\n{"a": 2.5}'
+    pipe = read_jsonl(write(tmp_path / f"a.jsonl{suffix}", gzip.compress(data) if suffix else data))
+    *first, error, last = outcomes(pipe)
+    assert (first, last) == ([{"a": 1.5}] * 10, {"a": 2.5})
+    assert f"a.jsonl{suffix}, line 13: " in error
+    assert suffix or pipe.rows.table(np.arange(12)) is None
+
+
+def test_a_line_of_50_mb_is_read(opened):
+    pipe = opened(['{"a": "x"}', json.dumps({"a": "y" * 50_000_000}), '{"a": "z"}'])
+    assert [len(row["a"]) for row in pipe.rows.read(at(2, 1))] == [1, 50_000_000]
+
+
+def test_a_json_document_is_refused_with_the_cure(opened):
+    assert "json.load" in outcomes(opened([json.dumps([{"a": 1}], indent=1)]))[0]
+
+
+def test_chosen_columns_ignore_the_rest_and_must_exist(opened):
+    lines = ['{"label": 1, "meta": [1, "x"]}', '{"meta": {}, "late": "y", "label": 2}']
+    pipe = opened(lines, columns=["late", "label"])
+    assert rows_of(pipe) == [{"late": None, "label": 1}, {"late": "y", "label": 2}]
+    assert pipe.rows.table(at(1, 0)).column_names == ["late", "label"]
+    with pytest.raises(ValueError, match=r"no column 'lable'.*Did you mean 'label'"):
+        opened(lines, columns=["lable"])
+
+
+def test_json_files_in_a_folder_are_data_only_without_jsonl_files(tmp_path):
+    write(tmp_path / "a.json", '{"from": "json"}')
+    assert rows_of(read_jsonl(tmp_path)) == [{"from": "json"}]
+    write(tmp_path / "b.jsonl", '{"from": "jsonl"}')
+    assert rows_of(read_jsonl(tmp_path)) == [{"from": "jsonl"}]

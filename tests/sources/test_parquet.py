@@ -1,0 +1,187 @@
+import datetime
+import decimal
+import io
+import pickle
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tabular import at, rows_of, same, write
+
+from feedline._pipes.tables import read_parquet
+from feedline._sources import blocks, parquet
+
+ROWS = 40_000
+
+
+def save(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+@pytest.fixture(params=[25, 200, 4000, ROWS], ids="groups of {}".format)
+def large(request, tmp_path, small_windows):
+    """Ten windows of rows, sorted by a label from 0 to 9."""
+    ids = np.arange(ROWS)
+    columns = {"id": ids, "label": ids * 10 // ROWS, "x": ids / 2, "y": -ids}
+    path = save(tmp_path / "a.parquet", columns, row_group_size=request.param, use_dictionary=False)
+    return read_parquet(path).rows
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Counts the rows that are decoded."""
+    counts = []
+    conform = parquet._Decoder._conform
+
+    def counting(self, batch, number):
+        counts.append(len(batch))
+        return conform(self, batch, number)
+
+    monkeypatch.setattr(parquet._Decoder, "_conform", counting)
+    return counts
+
+
+def test_every_kind_of_value_comes_back(tmp_path):
+    columns = {
+        "int": pa.array([1, None, 3], pa.int8()),
+        "text": ["a", None, "007"],
+        "view": pa.array(["a", "b", "c"], pa.string_view()),
+        "category": pa.array(["x", "y", "x"]).dictionary_encode(),
+        "bytes": [b"\0", b"", None],
+        "list": [[1.5], [], None],
+        "fixed": pa.array([[1, 2]] * 3, pa.list_(pa.int32(), 2)),
+        "a.b": [{"c": 1}, {"c": None}, None],
+        "map": pa.array([[("k", 1)], [], []], pa.map_(pa.string(), pa.int64())),
+        "time": [datetime.datetime(2024, 1, 1)] * 3,
+        "money": [decimal.Decimal("1.50")] * 3,
+        "nothing": [None] * 3,
+    }
+    path = save(tmp_path / "a.parquet", columns, row_group_size=2)
+    expected = pa.table(columns).to_pylist()
+    assert same(rows_of(read_parquet(path)), expected)
+    chosen = rows_of(read_parquet(path, columns=["a.b", "int"]))
+    assert [list(row.values()) for row in chosen] == [[r["a.b"], r["int"]] for r in expected]
+
+
+def test_files_may_be_empty_or_differ_in_order_and_width(tmp_path):
+    save(tmp_path / "0.parquet", {"other": pa.array([], pa.int8())})
+    save(tmp_path / "1.parquet", {"a": pa.array([1], pa.int32()), "b": [None]})
+    save(tmp_path / "2.PARQUET", {"b": pa.array(["x"], pa.large_string()), "a": [2**40]})
+    pipe = read_parquet(tmp_path)
+    assert rows_of(pipe) == [{"a": 1, "b": None}, {"a": 2**40, "b": "x"}]
+    assert pipe.rows.locate(1).endswith("2.PARQUET, row 0")
+    assert rows_of(read_parquet(tmp_path / "0.parquet")) == []
+
+
+def test_files_that_do_not_fit_are_named(tmp_path):
+    save(tmp_path / "1.parquet", {"a": [1], "b": [1]})
+    save(tmp_path / "2.parquet", {"a": [2], "b": ["x"]})
+    with pytest.raises(ValueError, match=r"2\.parquet does not fit.*columns="):
+        read_parquet(tmp_path)
+    save(tmp_path / "2.parquet", {"a": [2]})
+    with pytest.raises(ValueError, match="differ in the columns 'b'"):
+        read_parquet(tmp_path)
+    with pytest.raises(ValueError, match=r"2\.parquet has no column 'b'"):
+        read_parquet(tmp_path, columns=["b"])
+    assert rows_of(read_parquet(tmp_path, columns=["a"])) == [{"a": 1}, {"a": 2}]
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_file_that_is_cut_short_is_named(tmp_path, kept):
+    path = save(tmp_path / "a.parquet", {"a": range(100)})
+    with pytest.raises(ValueError, match=r"a\.parquet is (empty|cut short)"):
+        read_parquet(write(path, path.read_bytes()[:kept]))
+
+
+def test_a_damaged_group_is_named(tmp_path):
+    path = save(tmp_path / "a.parquet", {"a": range(100)}, write_page_checksum=True)
+    data = path.read_bytes()
+    source = read_parquet(write(path, data[:100] + b"xxxx" + data[104:])).rows
+    with pytest.raises(OSError, match=r"row group 0 of .*a\.parquet"):
+        source.read(at(0))
+
+
+def test_partition_folders_give_columns(tmp_path):
+    root = tmp_path / "run=3"
+    pq.write_to_dataset(pa.table({"x": [1, 2], "y": [7, 8], "s": ["a b", None]}), root, ["y", "s"])
+    assert rows_of(read_parquet(root)) == [
+        {"x": 1, "y": 7, "s": "a b"},
+        {"x": 2, "y": 8, "s": None},
+    ]
+    assert rows_of(read_parquet(root, columns=["y"])) == [{"y": 7}, {"y": 8}]
+
+
+def test_data_that_fits_the_cache_takes_a_global_shuffle(tmp_path):
+    assert read_parquet(save(tmp_path / "a.parquet", {"a": range(9)})).rows.order(0, 2) is None
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_sorted_rows_come_once_each_and_well_mixed(large, lanes):
+    order = large.order(5, lanes)(np.arange(ROWS))
+    assert (np.sort(order) == np.arange(ROWS)).all()
+    for start in 0, ROWS // 2, ROWS - 600:
+        shares = np.bincount(order[start : start + 600] * 10 // ROWS, minlength=10) / 600
+        assert shares.min() > 0.02
+        assert shares.max() < 0.2
+    positions = np.random.default_rng(0).integers(ROWS, size=50)
+    assert (pickle.loads(pickle.dumps(large.order(5, lanes)))(positions) == order[positions]).all()
+    assert (large.order(6, lanes)(np.arange(ROWS)) == order).mean() < 0.01
+
+
+@pytest.mark.parametrize("step", [16, 1000])
+def test_a_shuffled_pass_decodes_little_twice_and_holds_little(large, decoded, step):
+    order = large.order(0, 1)(np.arange(ROWS))
+    large.read(at(0))
+    before, peak = pa.total_allocated_bytes(), 0
+    for part in np.split(order, ROWS // step):
+        assert (large.table(part)["id"].to_numpy() == part).all()
+        peak = max(peak, large._blocks._cache.get()._held)
+    # Each cursor first passes over the rows before its strand, in its own group.
+    group = int(large._groups[0, 2])
+    assert sum(decoded) <= 1.1 * ROWS + 24 * group * (group > 200)
+    assert peak <= 2.1 * blocks.WINDOW
+    assert group > 200 or pa.total_allocated_bytes() - before < 4 * blocks.WINDOW
+
+
+def test_a_rank_decodes_only_its_share(tmp_path, small_windows, decoded):
+    path = save(tmp_path / "a.parquet", {"id": range(ROWS)}, row_group_size=100)
+    source = read_parquet(path).rows
+    for part in np.split(source.order(0, 4)(np.arange(1, ROWS, 4)), 20):
+        source.table(part)
+    assert sum(decoded) < 0.27 * ROWS
+
+
+def test_a_pass_in_order_decodes_once_and_keeps_a_few_blocks(large, decoded):
+    before = psutil.Process().num_fds()
+    for part in np.split(np.arange(ROWS), 400):
+        assert [row["id"] for row in large.read(part)] == part.tolist()
+        assert large._blocks._cache.get()._held <= 8 * blocks.BLOCK
+    assert sum(decoded) == ROWS
+    assert psutil.Process().num_fds() <= before + 1
+
+
+def test_any_order_is_right_even_if_it_is_slow(large):
+    indices = np.random.default_rng(0).integers(ROWS, size=300)
+    for _ in range(2):
+        assert large.table(indices)["id"].to_pylist() == indices.tolist()
+
+
+def test_repeated_text_counts_at_its_decoded_size(tmp_path, small_windows):
+    path = save(tmp_path / "a.parquet", {"text": ["x" * 1000] * 1000})
+    assert read_parquet(path).rows.order(0, 1) is not None
+
+
+@pytest.mark.parametrize("group", [100, 20_000])
+def test_a_remote_file_gives_only_the_chosen_columns(web, small_windows, group):
+    noise = np.random.default_rng(0).random((20_000, 10)).tolist()
+    pq.write_table(
+        pa.table({"id": range(20_000), "noise": noise}), data := io.BytesIO(), row_group_size=group
+    )
+    web.objects["a.parquet"] = data.getvalue()
+    pipe = read_parquet(f"{web.url}/a.parquet", columns=["id"])
+    assert [row["id"] for row in pipe] == list(range(20_000))
+    assert web.sent < data.tell() / 3
