@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, ClassVar, Self
@@ -10,6 +12,8 @@ from typing import Any, ClassVar, Self
 from feedline._sources.urls import redact
 
 _DEEPEST = 10
+_CHUNK = 1 << 20
+_IN_MEMORY = 16 << 20
 
 
 class StreamWrapper:
@@ -105,7 +109,11 @@ class StreamWrapper:
         # Libraries probe items for hooks such as __array__, which must not open the file.
         if name.startswith("__") or "_open" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.file_obj, name)
+        value = getattr(self.file_obj, name)
+        if not callable(value):
+            return value
+        # The file's own method would let `item[1].read()` drop this wrapper, and so close it.
+        return lambda *args, **kwargs: getattr(self.file_obj, name)(*args, **kwargs)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *dir(self._file)})
@@ -168,6 +176,37 @@ def janitor(obj: Any) -> None:
 def seekable(stream: Any) -> bool:
     """Whether a file-like object can go back."""
     return hasattr(stream, "seekable") and bool(stream.seekable())
+
+
+def text_codec(encoding: str | None) -> str:
+    """The codec for reading an encoding. UTF-8, the default, may start with a byte-order mark."""
+    return "utf-8-sig" if not encoding or codecs.lookup(encoding).name == "utf-8" else encoding
+
+
+def chunks(data: Any) -> Iterator[Any]:
+    """The pieces of text, bytes, a stream or an iterable of pieces."""
+    if hasattr(data, "read"):
+        while piece := data.read(_CHUNK):
+            yield piece
+    elif isinstance(data, Iterator | list | tuple):
+        yield from data
+    else:
+        yield data
+
+
+def spooled(stream: Any) -> Any:
+    """A seekable copy of the rest of a stream: in memory, or in a temporary file if it is large."""
+    head = stream.read(_CHUNK)
+    if isinstance(head, str):
+        return io.StringIO(head + stream.read())
+    copy: Any = io.BytesIO(head)
+    copy.seek(0, io.SEEK_END)
+    for piece in chunks(stream):
+        if isinstance(copy, io.BytesIO) and copy.tell() >= _IN_MEMORY:
+            piece, copy = copy.getvalue() + piece, tempfile.TemporaryFile()  # noqa: SIM115
+        copy.write(piece)
+    copy.seek(0)
+    return copy
 
 
 def named_stream(item: Any) -> tuple[str, StreamWrapper]:

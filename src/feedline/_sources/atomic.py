@@ -3,7 +3,8 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import IO, Any
 
 PARTIAL = ".partial"
 
@@ -22,3 +23,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def open_for_writing(path: str, mode: str) -> IO[Any]:
+    """Like `open`, with UTF-8 for text whatever the locale."""
+    return open(path, mode, encoding=None if "b" in mode else "utf-8")
+
+
+@contextmanager
+def writing(path: str, mode: str) -> Iterator[IO[Any]]:
+    """Open a file, making its folder. Unless it is appended to, it appears only once it is whole."""
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    replaceable = "w" in mode and (os.path.isfile(path) or not os.path.exists(path))
+    with (
+        replacing(path) if replaceable else nullcontext(path) as target,
+        open_for_writing(target, mode) as file,
+    ):
+        yield file

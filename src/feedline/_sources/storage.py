@@ -102,12 +102,7 @@ def remote_for(patterns: list[str], options: dict[str, Any]) -> Remote | None:
     urls = [pattern for pattern in patterns if is_url(pattern)]
     if not all(map(is_web, urls)):
         return Remote(**options)
-    # Options that nothing would use are most likely a misspelt argument of the reader.
-    if unknown := sorted(options.keys() - Remote.OPTIONS):
-        raise TypeError(
-            f"Unexpected keyword argument {unknown[0]!r}: it is neither an argument of this "
-            f"reader nor a storage option for {'HTTP' if urls else 'local files'}."
-        )
+    Remote.check_options(options, "HTTP" if urls else "local files")
     return Remote(**options) if urls else None
 
 

@@ -20,6 +20,7 @@ _SIGNATURE = re.compile(
     re.IGNORECASE,
 )
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
+_BRACED_RANGE = re.compile(r"\{(\d+\.\.\d+)\}")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)")
 
 
@@ -42,9 +43,9 @@ def redact(text: str) -> str:
     return _USERINFO.sub("", _RAW_USERINFO.sub("", text)) if "@" in text else text
 
 
-def expand(pattern: str) -> Iterator[str]:
+def expand(pattern: str, *, choices: bool = True) -> Iterator[str]:
     """Every spelling of a pattern with `{000..127}` ranges or `{a,b}` choices, in order."""
-    pieces = _BRACES.split(pattern)
+    pieces = (_BRACES if choices else _BRACED_RANGE).split(pattern)
     parts = [_choices(piece, pattern) if i % 2 else [piece] for i, piece in enumerate(pieces)]
     _check_size(math.prod(map(len, parts)), pattern)
     return map("".join, itertools.product(*parts))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -36,8 +36,6 @@ class Remote:
         options: For `requests` with HTTP, else for the protocol's fsspec filesystem.
     """
 
-    OPTIONS = _WEB_OPTIONS | {"cache", "cache_size", "retries"}
-
     def __init__(
         self,
         *,
@@ -57,6 +55,15 @@ class Remote:
         #: Stands in for the stamp of an object that has none, so that no later run trusts a copy.
         self.run = secrets.token_hex(8)
         self._retries, self._options = retries, options
+
+    @staticmethod
+    def check_options(options: Iterable[str], place: str) -> None:
+        """Refuse options that only fsspec would take: they are most likely misspelt arguments."""
+        if unknown := sorted({*options} - _WEB_OPTIONS - {"cache", "cache_size", "retries"}):
+            raise TypeError(
+                f"Unexpected keyword argument {unknown[0]!r}: it is neither an argument of this "
+                f"reader nor a storage option for {place}."
+            )
 
     @property
     def endpoint(self) -> str:

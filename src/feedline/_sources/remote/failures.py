@@ -94,13 +94,13 @@ class Attempts:
     def failed(self, error: Exception) -> None:
         """Wait before the next attempt, or raise if there should be none."""
         shown, reason = redact(self._url), describe(error, self._url, self._options)
-        if isinstance(error, Changed) or not self._is_transient(error):
+        hopeless = isinstance(error, Changed) or not self._is_transient(error)
+        if hopeless or self._failures >= self._retries:
             kind = next((kind for kind in _KEPT_TYPES if isinstance(error, kind)), OSError)
-            raise kind(f"Cannot {self._verb} {shown}: {reason}")
-        if self._failures >= self._retries:
-            raise OSError(
-                f"Cannot {self._verb} {shown} after {self._failures + 1} attempt(s): {reason}"
-            )
+            tries = "" if hopeless else f" after {self._failures + 1} attempt(s)"
+            ours = kind(f"Cannot {self._verb} {shown}{tries}: {reason}")
+            vars(ours)["http_status"] = getattr(error, "http_status", None)
+            raise ours
         count("retries")
         _log.info("Trying %s again after: %s", shown, reason)
         delay = FIRST_DELAY * 2 ** min(self._failures, 16) * _jitter.uniform(0.5, 1)

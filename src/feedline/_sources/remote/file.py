@@ -90,6 +90,13 @@ class RemoteFile(File):
     def open_raw(self) -> BinaryIO:
         return io.BufferedReader(_Stream(self), 1 << 16)
 
+    def open_once(self) -> BinaryIO:
+        """A stream from a single request, which is sent now. It cannot seek."""
+        if self._remote.caches:
+            self._status = self.status
+            return self.open_raw()
+        return io.BufferedReader(_Download(self._remote.fetch(self._url, 0, None, None)), 1 << 16)
+
     @property
     def by_range(self) -> bool:
         """Whether the store can send any part of this file."""
@@ -147,6 +154,32 @@ class RemoteFile(File):
 
     def _key(self, number: int) -> str:
         return digest(self.identity, self.version, str(BLOCK), str(number))
+
+
+class _Download(io.RawIOBase):
+    def __init__(self, chunks: Generator[bytes, None, None]) -> None:
+        self._chunks = chunks
+        self._failure: BaseException | None = None
+        self._unread = memoryview(next(chunks, b""))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._failure:  # A dead download must not pass for the end of the file.
+            raise self._failure
+        try:
+            unread = self._unread or memoryview(next(self._chunks, b""))
+        except BaseException as error:
+            self._failure = error
+            raise
+        count = min(len(buffer), len(unread))
+        buffer[:count], self._unread = unread[:count], unread[count:]
+        return count
+
+    def close(self) -> None:
+        self._chunks.close()
+        super().close()
 
 
 class _Stream(io.RawIOBase):

@@ -65,6 +65,11 @@ class Filesystems(Store):
             filesystem.connect()  # Threads that all connect at once would make a client each.
         return filesystem
 
+    def open(self, url: str, mode: str, **options: Any) -> Any:
+        """The filesystem's own stream."""
+        filesystem, path = self.resolve(url)
+        return filesystem.open(path, mode, **options)
+
     def status(self, url: str) -> Status:
         filesystem, path = self.resolve(url, patient=False)
         filesystem.invalidate_cache()

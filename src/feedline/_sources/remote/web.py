@@ -133,9 +133,11 @@ def get(url: str, **options: Any) -> requests.Response:
 def refusal(response: requests.Response) -> OSError:
     """The exception for a response that brings no content."""
     message = f"HTTP {response.status_code} {response.reason}"
+    error: OSError = _REFUSALS.get(response.status_code, OSError)(message)
     if response.status_code in _BUSY:
-        return Busy(message, response.headers.get("Retry-After", ""))
-    return _REFUSALS.get(response.status_code, OSError)(message)
+        error = Busy(message, response.headers.get("Retry-After", ""))
+    vars(error)["http_status"] = response.status_code
+    return error
 
 
 def _status(response: requests.Response, url: str) -> Status:
