@@ -1,0 +1,87 @@
+"""A fast, exactly resumable drop-in for PyTorch's DataLoader, DataPipes and torchtext."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    Dataset,
+    DFIterDataPipe,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    StackDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    _DatasetKind,
+    get_worker_info,
+    random_split,
+)
+
+from feedline import datapipes
+from feedline._collate import collate, default_collate, default_collate_fn_map, default_convert
+from feedline._packed import PackedList
+from feedline._pipes import interpreter as _interpreter  # noqa: F401
+from feedline._pipes.base import DataChunk, MapDataPipe, Pipe, functional_datapipe
+from feedline._pipes.readers import read_files, read_images, read_tar
+from feedline._pipes.sharding import SHARDING_PRIORITIES
+from feedline._pipes.sources import pipe
+from feedline._pipes.streams import StreamWrapper
+from feedline._pipes.tables import read_csv, read_jsonl, read_numpy, read_parquet, read_text
+
+if TYPE_CHECKING:
+    from feedline import dataloader2, frame, text, vision  # noqa: F401
+
+IterDataPipe = Pipe
+
+__all__ = [
+    "SHARDING_PRIORITIES",
+    "BatchSampler",
+    "ChainDataset",
+    "ConcatDataset",
+    "DFIterDataPipe",
+    "DataChunk",
+    "Dataset",
+    "IterDataPipe",
+    "IterableDataset",
+    "MapDataPipe",
+    "PackedList",
+    "Pipe",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "StackDataset",
+    "StreamWrapper",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "_DatasetKind",
+    "collate",
+    "datapipes",
+    "default_collate",
+    "default_collate_fn_map",
+    "default_convert",
+    "functional_datapipe",
+    "get_worker_info",
+    "pipe",
+    "random_split",
+    "read_csv",
+    "read_files",
+    "read_images",
+    "read_jsonl",
+    "read_numpy",
+    "read_parquet",
+    "read_tar",
+    "read_text",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("dataloader2", "frame", "text", "vision"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -79,7 +79,7 @@ class Joining(Operator):
     def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
         held: list[tuple[str, Any]] = []
         current = None
-        before = run.host and at.here()
+        before = at.here()
         for path, value in inputs[0]:
             group = self._group_of(path, value)
             if held and (self._ends_run(value) or group not in (None, current)):
@@ -89,7 +89,7 @@ class Joining(Operator):
             if group is not None:
                 held.append((path, value))
                 current = group
-            before = run.host and at.here()
+            before = at.here()
         if held:
             yield from self._joined(held, run)
 

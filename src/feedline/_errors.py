@@ -1,0 +1,29 @@
+"""Adding context to users' exceptions without changing their type."""
+
+from contextlib import suppress
+
+
+class _Verbatim(str):
+    """KeyError prints the repr of its argument, which would escape line breaks."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def annotate(error: BaseException, text: str) -> None:
+    """Append a line to an exception's message, or as a note if its class builds the message."""
+    args = error.args
+    # A user's __str__ may fail on arguments that it does not expect.
+    with suppress(Exception):
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror += f"\n{text}"
+        elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
+            error.reason += f"\n{text}"
+        elif isinstance(error, ImportError | SyntaxError) and error.msg:
+            error.msg += f"\n{text}"
+        else:
+            error.args = (_Verbatim(f"{error}\n{text}".lstrip()),)
+        if text in str(error):
+            return
+    error.args = args
+    error.add_note(text)

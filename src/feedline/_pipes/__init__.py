@@ -1,0 +1,1 @@
+"""Pipes and their operators, one family to a file."""

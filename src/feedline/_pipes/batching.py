@@ -1,0 +1,184 @@
+"""`batch` and `collate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+
+from feedline._collate import Collation, default_collate
+from feedline._pipes.base import DataChunk, functional_datapipe
+from feedline._pipes.columns import check_function
+from feedline._pipes.cursor import Progress, Reach
+from feedline._pipes.mapping import table_of
+from feedline._pipes.operator import ENDLESS, Indices, Operator, Stateless
+from feedline._pipes.run import SKIPPED, Run, blame
+
+
+@functional_datapipe("batch")
+class Batcher(Operator):
+    """Group items into lists of `batch_size`. The last may be shorter, unless `drop_last`."""
+
+    _makes_batches = True
+
+    def __init__(
+        self,
+        datapipe: Any,
+        batch_size: int,
+        drop_last: bool = False,
+        wrapper_class: Callable[[list[Any]], Any] = DataChunk,
+    ) -> None:
+        if batch_size <= 0:
+            raise AssertionError("Batch size is required to be larger than 0!")
+        super().__init__(datapipe)
+        self.batch_size, self.drop_last, self.wrapper_class = batch_size, drop_last, wrapper_class
+
+    @property
+    def _distributes(self) -> bool:
+        return True
+
+    @property
+    def _indexed(self) -> bool:
+        return self.inputs[0]._indexed
+
+    def _length(self, run: Run) -> int | None:
+        length = self.inputs[0]._length(run)
+        if length is None or length >= ENDLESS:
+            return length
+        return length // self.batch_size if self.drop_last else -(-length // self.batch_size)
+
+    def _reach(self, count: int, run: Run) -> Reach:
+        return super()._reach(count * self.batch_size, run)
+
+    def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
+        size, wrap = self.batch_size, self.wrapper_class
+        while batch := list(islice(inputs[0], size)):
+            if len(batch) == size or not self.drop_last:
+                yield wrap(batch)
+
+    def rows(self, positions: Indices, run: Run) -> tuple[Indices, list[int]]:
+        """The input's positions in these batches, and the size of each batch."""
+        size, length = self.batch_size, self.inputs[0]._count(run)
+        starts = positions * size
+        rows = (starts[:, None] + np.arange(min(size, length))).ravel()
+        sizes = np.minimum(length - starts, size)
+        return (rows if sizes.sum() == len(rows) else rows[rows < length]), sizes.tolist()
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        rows, sizes = self.rows(positions, run)
+        items = run.fetch(self.inputs[0], rows)
+        for size in sizes:
+            batch = list(islice(items, size))
+            if run.terms.skip:
+                batch = [item for item in batch if item is not SKIPPED]
+            yield self.wrapper_class(batch) if batch else SKIPPED
+
+
+def is_default_collate(fn: Any) -> bool:
+    return fn is default_collate or fn is torch.utils.data.default_collate
+
+
+def collated(
+    collation: Collation,
+    samples: Iterator[Any],
+    count: int,
+    run: Run,
+    names: Callable[[int], object],
+) -> Any:
+    """Collate samples as they are produced. SKIPPED if all of them were."""
+    if not run.terms.skip:
+        return collation.stream(samples, count, names)
+    places: list[int] = []
+
+    def survivors() -> Iterator[Any]:
+        for place, sample in enumerate(samples):
+            if sample is not SKIPPED:
+                places.append(place)
+                yield sample
+
+    kept = survivors()
+    for first in kept:
+        return collation.stream(chain([first], kept), count, lambda i: names(places[i]))
+    return SKIPPED
+
+
+@functional_datapipe("collate")
+class Collator(Stateless):
+    """Turn each list of samples into a batch of tensors, or pass it to `collate_fn`.
+
+    `pad` maps keys to padding values and pads every ragged axis. `masks` adds `<key>_mask` for
+    each. `keep` names keys that stay lists.
+    """
+
+    _makes_batches = True
+
+    def __init__(
+        self,
+        datapipe: Any,
+        conversion: Any = default_collate,
+        collate_fn: Callable[[Any], Any] | None = None,
+        *,
+        pad: Mapping[Any, Any] | float | None = None,
+        keep: Sequence[Any] = (),
+        masks: bool = False,
+    ) -> None:
+        super().__init__(datapipe)
+        self.fn = conversion if collate_fn is None else collate_fn
+        if self.fn is None or is_default_collate(self.fn):
+            self.fn = Collation(pad=pad, keep=keep, masks=masks, lenient=True)
+        elif pad is not None or keep or masks:
+            raise ValueError(
+                "pad, keep and masks configure the built-in collation, not a collate_fn."
+            )
+        else:
+            check_function(self.fn)
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return () if isinstance(self.fn, Collation) else (self.fn,)
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        # A batch that cannot be collated is no bad sample, so it is never skipped.
+        for batch in items:
+            try:
+                yield batch if batch is SKIPPED else self.fn(batch)
+            except Exception as error:
+                raise blame(error, self._label, f"the batch ending with {run.trace.sample()}")  # noqa: B904
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        batcher = self.inputs[0]
+        fusible = isinstance(batcher, Batcher) and batcher.wrapper_class in (DataChunk, list)
+        if not (fusible and isinstance(self.fn, Collation)):
+            return super()._fetch(positions, run)
+        assert isinstance(batcher, Batcher)
+        return self._fused(batcher.inputs[0], *batcher.rows(positions, run), run)
+
+    def _fused(self, source: Operator, rows: Indices, sizes: list[int], run: Run) -> Iterator[Any]:
+        """Batch and collate at once: by column if possible, else copying each sample as it comes."""
+        done = first = 0
+        if (table := table_of(source, rows, run)) is not None:
+            try:
+                for batch in self.fn.cut(table, sizes) or ():
+                    yield batch
+                    done, first = done + 1, first + sizes[done]
+            except Exception:
+                pass  # Row by row, the error comes again and names its samples.
+        if done == len(sizes):
+            return
+        samples, trace, first, total = (
+            run.fetch(source, rows[first:]),
+            run.trace,
+            0,
+            len(rows) - first,
+        )
+
+        def name(row: int) -> object:
+            keys = trace.trail[1] if trace.trail else ()
+            return keys[first + row] if len(keys) == total else row
+
+        for size in sizes[done:]:
+            yield collated(self.fn, islice(samples, size), size, run, name)
+            first += size

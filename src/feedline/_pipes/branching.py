@@ -1,0 +1,327 @@
+"""One input read by several branches: `fork`, `demux`, `round_robin_demux` and `unzip`."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from feedline._pipes.base import functional_datapipe
+from feedline._pipes.columns import check_function
+from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.graph import rebuilt
+from feedline._pipes.mapping import Mapper
+from feedline._pipes.operator import ENDLESS, Operator, name_of
+from feedline._pipes.run import Run
+
+Routes = Iterable[tuple[int, Any]]
+
+
+class _Live:
+    """The pass that branches share when they are iterated directly. It is never pickled."""
+
+    spring: Spring | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Live, ()
+
+
+class Hub(Operator):
+    """The common input of branches. It says which of them get each item."""
+
+    name: ClassVar[str]
+
+    def __init__(self, datapipe: Any, num_instances: int, buffer_size: int) -> None:
+        if num_instances < 1:
+            raise ValueError(
+                f"Expected `num_instances` larger than 0, but {num_instances} is found"
+            )
+        super().__init__(datapipe)
+        self.num_instances, self.buffer_size, self._live = num_instances, buffer_size, _Live()
+
+    @property
+    def _label(self) -> str:
+        return self.name
+
+    def branches(self, wanted: Iterable[int] | None = None) -> list[Branch]:
+        if self.buffer_size < 0:
+            warnings.warn(
+                f"Unlimited buffer size is set for `{self.name}`, which can run out of memory.",
+                stacklevel=3,
+            )
+        return [Branch(self, i) for i in (range(self.num_instances) if wanted is None else wanted)]
+
+    def _route(self, item: Any, position: int) -> Routes:
+        raise NotImplementedError
+
+    def _length_of(self, branch: int, run: Run) -> int | None:
+        return self.inputs[0]._length(run)
+
+
+class Branch(Operator):
+    """One of the pipes that `fork`, `demux`, `round_robin_demux` or `unzip` returns."""
+
+    inputs: tuple[Hub]
+
+    def __init__(self, hub: Hub, instance_id: int) -> None:
+        super().__init__(hub)
+        self.instance_id = instance_id
+
+    @property
+    def _label(self) -> str:
+        return f"{self.inputs[0]._label}[{self.instance_id}]"
+
+    def _length(self, run: Run) -> int | None:
+        return self.inputs[0]._length_of(self.instance_id, run)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        hub = self.inputs[0]
+        # Branches that a program iterates side by side share one pass, as in torchdata.
+        loose = run.host is None and not run.terms.passes and run.terms.lane.of == 1
+        spring: Spring | None = hub._live.spring if loose else run.shared.get(hub._number)
+        if spring is None or self.instance_id in spring.readers or spring.failed:
+            if loose and spring is not None:
+                spring.abandon()
+            spring = run.shared[hub._number] = Spring(hub, run, for_all=loose)
+            if loose:
+                hub._live.spring = spring
+        return Reader(spring, self.instance_id, state)
+
+
+class Spring:
+    """One pass over a hub's input, with the items that each branch has yet to take."""
+
+    def __init__(self, hub: Any, run: Run, for_all: bool = False) -> None:
+        self._hub, self._run = hub, run
+        self.readers: dict[int, Reader] = {}
+        #: Branches that are not read in this pass have no queue, unless one may yet be started.
+        wanted = getattr(hub, "wanted", range(hub.num_instances)) if for_all else ()
+        self.queues: dict[int, deque[tuple[Any, ...]]] = {branch: deque() for branch in wanted}
+        self.source: Cursor | None = None
+        self.failed = self._ended = self._abandoned = False
+        self._position = 0
+
+    @property
+    def started(self) -> bool:
+        return self.source is not None
+
+    def abandon(self) -> None:
+        if self.started and not self.failed and (not self._ended or any(self.queues.values())):
+            warnings.warn(
+                f"Some child DataPipes of `{self._hub._label}` are not exhausted when __iter__ is "
+                "called. They all start again from the beginning.",
+                stacklevel=2,
+            )
+            self._abandoned = True
+
+    def next_for(self, branch: int) -> tuple[Any, ...] | None:
+        """An item, with the position, state and reach of the input just after it."""
+        if self._abandoned:
+            raise RuntimeError(
+                f"This iterator has been invalidated, because another branch of "
+                f"`{self._hub._label}` was started again. Iterate each branch once in a pass."
+            )
+        queue = self.queues[branch]
+        try:
+            while not queue and not self._ended:
+                self._advance(branch)
+        except BaseException:
+            self.failed = True
+            raise
+        return queue.popleft() if queue else None
+
+    def _advance(self, asking: int) -> None:
+        hub, readers = self._hub, self.readers
+        if self.source is None:
+            # A resume goes back to the branch that lags most. The others pass over what they had.
+            self._position, at = min((r.state() for r in readers.values()), key=lambda s: s[0])
+            self.source = hub.inputs[0]._open(self._run, at)
+        source = self.source
+        for item in source.items:
+            position = self._position
+            self._position += 1
+            place = (source.state(), source.reach()) if self._run.host else (None, {})
+            for branch, value in hub._route(item, position):
+                queue, reader = self.queues.get(branch), readers.get(branch)
+                if queue is not None and not (reader and position < reader.position):
+                    queue.append((value, position + 1, *place))
+                    if 0 <= hub.buffer_size < len(queue) and branch != asking:
+                        raise BufferError(
+                            f"The buffer of `{hub._label}` overflowed: branch {asking} is more "
+                            f"than buffer_size={hub.buffer_size} items ahead of branch {branch}. "
+                            "Read the branches in step, raise buffer_size (-1 has no limit), or "
+                            "build a separate pipe for each."
+                        )
+            return
+        self._ended = True
+
+
+class Reader(Cursor):
+    """One branch's place in a spring."""
+
+    def __init__(self, spring: Spring, branch: int, state: State) -> None:
+        self._spring, self._reach = spring, {}  # type: Spring, Reach
+        self.position, self._at = state or (0, None)
+        spring.readers[branch] = self
+        spring.queues.setdefault(branch, deque())
+        self.items = self._taken(branch)
+
+    def _taken(self, branch: int) -> Iterator[Any]:
+        while entry := self._spring.next_for(branch):
+            item, self.position, self._at, self._reach = entry
+            yield item
+
+    def state(self) -> State:
+        return self.position, self._at
+
+    def reach(self) -> Reach:
+        return self._reach
+
+    def close(self) -> None:
+        spring = self._spring
+        if spring.source is not None and spring._run.host is not None:
+            spring.source.close()
+
+
+class _Fork(Hub):
+    name = "fork"
+    duplicate: Callable[[Any], Any] | None = None
+
+    def _route(self, item: Any, position: int) -> Routes:
+        duplicate = self.duplicate
+        return [(i, duplicate(item) if duplicate else item) for i in range(self.num_instances)]
+
+
+_COPIES = {None: None, "shallow": copy.copy, "deep": copy.deepcopy}
+
+
+@functional_datapipe("fork")
+class Forker(Operator):
+    """Give a list of pipes that each yield every item, read from the input only once.
+
+    No branch may lag by more than `buffer_size` items (-1 has no limit). `copy` is `"shallow"` or
+    `"deep"` for branches that change items in place.
+    """
+
+    def __new__(
+        cls, datapipe: Any, num_instances: int, buffer_size: int = 1000, copy: str | None = None
+    ) -> Any:
+        if copy not in _COPIES:
+            raise ValueError(
+                f"Unknown copy method `{copy}` requested, choose one of None, `shallow` or `deep`."
+            )
+        hub = _Fork(datapipe, num_instances, buffer_size)
+        hub.duplicate = _COPIES[copy]  # type: ignore[assignment]
+        return datapipe if num_instances == 1 else hub.branches()
+
+
+class _Classifier:
+    """Classifies in a map, so that the user's function is seeded and named like any other."""
+
+    def __init__(self, fn: Callable[[Any], int | None], count: int, drop_none: bool) -> None:
+        self.fn, self.count, self.drop_none, self.__name__ = fn, count, drop_none, name_of(fn)
+
+    def __call__(self, item: Any) -> Routes:
+        branch = self.fn(item)
+        if branch is None and self.drop_none:
+            return ()
+        if branch is None or not 0 <= branch < self.count:
+            raise ValueError(
+                f"Output of the classification fn should be between 0 and {self.count - 1}. "
+                f"{branch} is returned."
+            )
+        return ((int(branch), item),)
+
+
+class _Demux(Hub):
+    name = "demux"
+
+    def _prepared(self) -> Operator:
+        classified = Mapper(self.inputs[0], self.classifier)
+        classified._number = -self._number
+        return rebuilt(self, classified)
+
+    def _route(self, item: Any, position: int) -> Routes:
+        return item  # type: ignore[no-any-return]
+
+    def _length_of(self, branch: int, run: Run) -> None:
+        return None
+
+
+@functional_datapipe("demux")
+class Demultiplexer(Operator):
+    """Give a list of pipes, and send each item to the one whose index `classifier_fn` returns."""
+
+    def __new__(
+        cls,
+        datapipe: Any,
+        num_instances: int,
+        classifier_fn: Callable[[Any], int | None],
+        drop_none: bool = False,
+        buffer_size: int = 1000,
+    ) -> Any:
+        check_function(classifier_fn)
+        hub = _Demux(datapipe, num_instances, buffer_size)
+        vars(hub)["classifier"] = _Classifier(classifier_fn, num_instances, drop_none)
+        return hub.branches()
+
+
+class RoundRobin(Hub):
+    name = "round_robin_demux"
+
+    def _route(self, item: Any, position: int) -> Routes:
+        return ((position % self.num_instances, item),)
+
+    def _length_of(self, branch: int, run: Run) -> int | None:
+        length = self.inputs[0]._length(run)
+        if length is None or length >= ENDLESS:
+            return length
+        return len(range(branch, length, self.num_instances))
+
+
+@functional_datapipe("round_robin_demux")
+class RoundRobinDemultiplexer(Operator):
+    """Give a list of pipes, and deal the items to them in turn."""
+
+    def __new__(cls, datapipe: Any, num_instances: int, buffer_size: int = 1000) -> Any:
+        hub = RoundRobin(datapipe, num_instances, buffer_size)
+        if num_instances == 1:
+            warnings.warn("`round_robin_demux` with `num_instances=1` does nothing.", stacklevel=2)
+        return hub.branches()
+
+
+class _Unzip(Hub):
+    name = "unzip"
+    wanted: Sequence[int] = ()
+
+    def _route(self, item: Any, position: int) -> Routes:
+        return [(column, item[column]) for column in self.wanted]
+
+
+def kept_columns(sequence_length: int, columns_to_skip: Sequence[int] | None) -> list[int]:
+    kept = [column for column in range(sequence_length) if column not in (columns_to_skip or ())]
+    if not kept:
+        raise RuntimeError(
+            "All instances are being filtered out in unzip. Please check the input "
+            "`sequence_length` and `columns_to_skip`."
+        )
+    return kept
+
+
+@functional_datapipe("unzip")
+class UnZipper(Operator):
+    """Give a pipe for each position of the items, which are sequences of `sequence_length`."""
+
+    def __new__(
+        cls,
+        source_datapipe: Any,
+        sequence_length: int,
+        buffer_size: int = 1000,
+        columns_to_skip: Sequence[int] | None = None,
+    ) -> Any:
+        kept = kept_columns(sequence_length, columns_to_skip)
+        hub = _Unzip(source_datapipe, sequence_length, buffer_size)
+        hub.wanted = kept
+        return hub.branches(kept)

@@ -1,0 +1,147 @@
+"""`map(concurrency=n)`: calls that wait, kept in flight together."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from feedline._pipes.columns import reading, writing
+from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.run import SKIPPED, Run, Trace
+
+if TYPE_CHECKING:
+    from feedline._pipes.mapping import Mapper
+
+Submit = Callable[..., Future[Any]]
+
+
+class Tagged(NamedTuple):
+    """An item with the source and key of its sample, so that they outlive the task."""
+
+    item: Any
+    source: int
+    key: Any
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[Submit]:
+    pool = ThreadPoolExecutor(count, thread_name_prefix="feedline-map")
+    try:
+        yield pool.submit
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def _event_loop(count: int) -> Iterator[Submit]:
+    """A loop on a thread of its own, since the caller's may already be running one."""
+    import asyncio
+
+    loop, slots, stop = asyncio.new_event_loop(), asyncio.Semaphore(count), asyncio.Event()
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(stop.wait())
+
+    async def limited(fn: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        async with slots:
+            return await fn(*args, **keywords)
+
+    threading.Thread(target=serve, name="feedline-map", daemon=True).start()
+    try:
+        yield lambda *call, **given: asyncio.run_coroutine_threadsafe(limited(*call, **given), loop)
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+
+
+class Overlapping(Cursor):
+    """Delivers results in order. Its state is the input's after the last item delivered."""
+
+    def __init__(
+        self, mapper: Mapper, run: Run, state: State, source: Cursor | None = None
+    ) -> None:
+        self._position, at = state or (0, None)
+        self._planned = source is None and run.host is not None
+        self._source = source or mapper.inputs[0]._open(run, at)
+        self.inputs = (self._source,)
+        self._at: State = at
+        self._reach = self._source.reach() if self._planned else {}
+        self.items = self._results(mapper, run)
+
+    @classmethod
+    def over(cls, mapper: Mapper, run: Run, items: Iterator[Any]) -> Iterator[Any]:
+        source = Cursor()
+        source.items = items
+        return cls(mapper, run, None, source).items
+
+    def state(self) -> State:
+        return self._position, self._at
+
+    def reach(self) -> Reach:
+        return self._reach
+
+    def _results(self, mapper: Mapper, run: Run) -> Iterator[Any]:
+        count = mapper.concurrency or 1
+        executor: AbstractContextManager[Submit] = (_event_loop if mapper.is_async else _threads)(
+            count
+        )
+        write = writing(mapper.input_col, mapper.output_col)
+        # Its own trace, since the input has moved on to other samples when a result arrives.
+        own = Run(run.terms, run.host, Trace(failures=run.trace.failures))
+        with executor as submit:
+            calls = self._calls(mapper, run, own, submit)
+            window: deque[Any] = deque()
+            failure: Exception | None = None
+            while True:
+                try:
+                    # More than `count` wait in line, so that one slow call idles no thread.
+                    while len(window) < 4 * count and (call := next(calls, None)):
+                        window.append(call)
+                        if len(window) > count + 1 and window[0][0].done():
+                            break
+                except Exception as error:
+                    failure = error
+                if not window:
+                    break
+                future, item, trail, at, reach = window.popleft()
+                began = perf_counter()
+                try:
+                    result = item if item is SKIPPED else write(item, future.result())
+                except Exception as error:
+                    own.trace.trail, result = trail, SKIPPED
+                    own.fail(mapper, error, item)
+                self._position, self._at, self._reach = self._position + 1, at, reach
+                if self._planned:
+                    run.host.account(mapper._label, perf_counter() - began)
+                    run.host.adopt_failures(own)
+                if result is not SKIPPED or not self._planned:
+                    yield result
+        if failure is not None:
+            raise failure
+
+    def _calls(self, mapper: Mapper, run: Run, own: Run, submit: Submit) -> Iterator[Any]:
+        source, fn = self._source, reading(mapper.fn, mapper.input_col)
+        generators = mapper.generators(own)
+        sources = run.host.sources if run.host else {}
+        for position, item in enumerate(source.items, self._position):
+            if type(item) is Tagged:
+                item, number, key = item
+                owner = sources.get(number)
+            elif run.trace.trail and not self._planned:
+                owner, key = run.trace.trail[0], run.trace.key()
+            else:
+                owner, key = None, position
+            own.trace.trail = trail = owner, [key], iter(())
+            keywords = {"rng": next(generators)} if mapper.rng else {}
+            future = _FINISHED if item is SKIPPED else submit(fn, item, **keywords)
+            place = (source.state(), source.reach()) if self._planned else (None, {})
+            yield future, item, trail, *place
+
+
+_FINISHED: Future[Any] = Future()
+_FINISHED.set_result(None)

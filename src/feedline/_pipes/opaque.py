@@ -1,0 +1,141 @@
+"""Streams that only their own code understands: generators, iterables and pipe subclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, count
+from typing import Any
+
+from feedline._pipes.base import Pipe
+from feedline._pipes.cursor import Cursor, Progress, State, unit_size
+from feedline._pipes.operator import Operator, name_of
+from feedline._pipes.reading import Private, Reading
+from feedline._pipes.run import Run
+from feedline._random import globals as global_generators
+
+
+def own_iterator(source: Any) -> Iterator[Any]:
+    """Start an iterable. A user's pipe is started as it is, with no share of a worker taken."""
+    own = getattr(type(source).__iter__, "__wrapped__", None) if isinstance(source, Pipe) else None
+    if own is None:
+        return iter(source)
+    source.reset()
+    return own(source)  # type: ignore[no-any-return]
+
+
+class Opaque(Operator):
+    """Runs a user's iterable in one place. Pipes that it reads still run as planned."""
+
+    #: Set by the planner: the most items to read at once.
+    _unit = 64
+
+    def __init__(self, source: Any, held: Sequence[Any] = (), *inputs: Operator) -> None:
+        super().__init__(*inputs)
+        self.source, self._held = source, held
+
+    @property
+    def _label(self) -> str:
+        return name_of(self.source)
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return (self.source,)
+
+    @property
+    def shards_itself(self) -> bool:
+        """Whether it is a sharding point of the user's own."""
+        return isinstance(self.source, Pipe) and hasattr(self.source, "apply_sharding")
+
+    def is_replicable(self) -> bool:
+        return bool(getattr(self.source, "is_replicable", lambda: True)())
+
+    @property
+    def _batched(self) -> bool:
+        return False
+
+    def _length(self, run: Run) -> int | None:
+        if self._private:  # Its own length knows nothing of the share that it reads.
+            return None
+        try:
+            return len(self.source)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def _iterator(self, source: Any) -> Iterator[Any]:
+        return own_iterator(source)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        snapshot = state and state[0]
+        positions = snapshot["inputs"] if snapshot else [None] * len(self.inputs)
+        cursors = [pipe._open(run, at) for pipe, at in zip(self.inputs, positions, strict=True)]
+        source = self._connected(run, cursors)
+        if run.host is None:
+            at = Progress(cursors, {})
+            at.follow(self._plainly(source), None)
+            return at
+        seed = partial(global_generators.seed, run.seed_of(self))
+        return Reading(
+            source,
+            run,
+            state,
+            label=self._label,
+            unit=partial(unit_size, most=self._unit),
+            start=partial(self._iterator, source),
+            generators=Private.seeded(seed) if run.host.reseeds else None,
+            inputs=cursors,
+        )
+
+    def _plainly(self, source: Any) -> Iterator[Any]:
+        # `chain` starts it lazily, and never closes an iterator that the user may want again.
+        return chain.from_iterable(map(self._iterator, [source]))
+
+    def _connected(self, run: Run, cursors: list[Cursor]) -> Any:
+        """The source, reading our cursors and told of its seed and share if it has such hooks."""
+        from feedline._pipes.graph import with_inputs  # It builds on this module.
+
+        source = self.source
+        sharded = self.shards_itself and self._private
+        if self.inputs or sharded:
+            feeds = zip(self._held, self.inputs, cursors, strict=True)
+            source = with_inputs(source, {id(f[0]): _Feed(*f, run, cursors) for f in feeds})
+        elif run.host is not None and run.terms.lane.of > 1:
+            source = run.host.replica(source, self._label)
+        if sharded:
+            share = run.terms.lane.within(run.terms.rank)
+            source.apply_sharding(share.of, share.part)
+        if run.host is not None and isinstance(source, Pipe) and hasattr(source, "set_seed"):
+            source.set_seed(run.seed_of(self))
+        return source
+
+
+class _Feed(Pipe[Any]):
+    """Stands in for an input of a user's pipe, and yields from the planned form of that input."""
+
+    def __init__(
+        self, original: Any, planned: Operator, first: Cursor, run: Run, opened: list[Cursor]
+    ) -> None:
+        self._original, self._planned, self._first, self._run = original, planned, first, run
+        self._opened, self._passes = opened, count()
+        self._slot = opened.index(first)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not (number := next(self._passes)):
+            return self._first.items
+        run = self._run.but(passes=(*self._run.terms.passes, number))
+        self._opened[self._slot] = cursor = self._planned._open(run, None)
+        return cursor.items
+
+    __iter__.interprets = True  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        length = self._planned._length(self._run)
+        return len(self._original) if length is None else length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._original[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.functions or name == "_original":
+            return super().__getattr__(name)
+        return getattr(self._original, name)

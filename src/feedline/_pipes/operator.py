@@ -1,0 +1,274 @@
+"""How operators are written. Pick the base class by what the operator has to remember.
+
+- Nothing: `Stateless`, with `_apply`. Neighbours are fused and run in the workers.
+- Nothing, and it only picks or reorders positions: `Reindex`, with `_positions`.
+- Something: `Operator`, with the generator `_stream` (see `Progress` for how it resumes).
+
+An operator that can also give its output by position sets `_indexed` and defines `_fetch`. These
+methods are only called on a prepared copy of the graph (`graph.prepare`), where each input is an
+`Operator` too.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._pipes.base import Pipe
+from feedline._pipes.cursor import Cursor, Progress, Reach, State, Tally
+from feedline._pipes.run import Run, Terms
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Indices = NDArray[np.int64]
+
+#: The length of a pipe that never ends. Sums and products of it are cut back to it.
+ENDLESS = 2**62
+_CHUNK = 4096
+
+
+class Operator(Pipe[Any]):
+    """A built-in pipe."""
+
+    #: Whether `_stream` keeps items between outputs, and so calls `Progress.mark`.
+    _holds_items: ClassVar[bool] = False
+    #: Whether it pairs its inputs by position. They then bring SKIPPED for a failed sample.
+    _pairs_inputs: ClassVar[bool] = False
+    #: Whether it yields open files, which are best read in the process that opened them.
+    _opens_files: ClassVar[bool] = False
+    #: Whether its outputs are batches, so that a loader adds no batching of its own by default.
+    _makes_batches: ClassVar[bool] = False
+
+    #: Set by `prepare`: identifies the operator in seeds and shared state.
+    _number = 0
+    #: Set by `split`: whether a sharding point is upstream.
+    _private = False
+
+    def __init__(self, *inputs: Any) -> None:
+        self.inputs: tuple[Operator, ...] = inputs
+
+    @property
+    def datapipe(self) -> Operator:
+        """The first input."""
+        return self.inputs[0]
+
+    source_datapipe = datapipe
+
+    # What it is.
+
+    @property
+    def _label(self) -> str:
+        """Its name in errors, `explain()` and `stats()`."""
+        names = (name for name, cls in Pipe.functions.items() if cls is type(self))
+        name = next(names, type(self).__name__)
+        functions = ", ".join(map(name_of, self._user_code))
+        return f"{name}({functions})" if functions else name
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        """Users' objects that it calls. They may be slow, and may draw random numbers."""
+        return ()
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        """Plain values that a saved position depends on; a state with others is refused."""
+        return ()
+
+    @property
+    def _distributes(self) -> bool:
+        """Whether running it on each share of its inputs is as good as sharing out its output."""
+        return False
+
+    @property
+    def _draws(self) -> bool:
+        """Whether it uses `Run.seed_of`. Plain iteration takes a seed from torch only then."""
+        return False
+
+    @property
+    def _batched(self) -> bool:
+        """Whether its outputs are batches."""
+        return self._makes_batches or any(pipe._batched for pipe in self.inputs)
+
+    def _length(self, run: Run) -> int | None:
+        """The exact number of outputs, ENDLESS, or None if it is not known."""
+        return None
+
+    def _prepared(self) -> Operator:
+        """What `prepare` puts in the place of this copy, whose inputs are prepared."""
+        return self
+
+    # Reading in order.
+
+    def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        """Start iterating at a saved position. Nothing is read before the first `next`."""
+        memo, positions, replay = state or ({}, [None] * len(self.inputs), 0)
+        cursors = [pipe._open(run, at) for pipe, at in zip(self.inputs, positions, strict=True)]
+        at = Progress(cursors, dict(memo))
+        outputs = self._stream(at, run, *(cursor.items for cursor in cursors))
+        at.follow(outputs, replay if self._holds_items and run.host else None)
+        return at
+
+    # Reading by position.
+
+    @property
+    def _indexed(self) -> bool:
+        return False
+
+    @property
+    def _tabular(self) -> bool:
+        """Whether `_table` is worth calling."""
+        return False
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        """One item per position, each computed only when it is asked for.
+
+        Read inputs with `run.fetch`. They may bring SKIPPED, which is to be passed on.
+        """
+        raise NotImplementedError
+
+    def _table(self, positions: Indices, run: Run) -> pa.Table | None:
+        """The same items as the rows of a table, if that is possible."""
+        return None
+
+    def _reach(self, count: int, run: Run) -> Reach:
+        """`Cursor.reach` after this many outputs."""
+        return self.inputs[0]._reach(count, run) if self._private else {}
+
+    def _locate(self, key: Any) -> str:
+        """Name a sample of this source."""
+        return f"sample {key!r}"
+
+    def _count(self, run: Run) -> int:
+        """The length of an indexed operator."""
+        length = self._length(run)
+        assert length is not None
+        return length
+
+    # As users see it.
+
+    def __iter__(self) -> Iterator[Any]:
+        return Pipe._start(self, None)
+
+    __iter__.interprets = True  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        length = self._as_prepared()._length(Run(Terms()))
+        if length is None or length >= ENDLESS:
+            raise TypeError(f"{type(self).__name__} instance doesn't have valid length")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Any:
+        pipe, run = self._as_prepared(), Run(Terms())
+        if not pipe._indexed:
+            raise NotImplementedError(f"{self._label} is a stream, so it cannot be indexed.")
+        return next(pipe._fetch(np.array([range(pipe._count(run))[index]]), run))
+
+    def _as_prepared(self) -> Operator:
+        from feedline._pipes.graph import prepare  # It builds on this module.
+
+        return prepare(self, plain=True, builtin=True)
+
+
+def name_of(code: Any) -> str:
+    """A short name for a user's function or object."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    name = getattr(code, "__name__", None) if callable(code) else None
+    return name if isinstance(name, str) else type(code).__name__
+
+
+class Stateless(Operator):
+    """An operator whose outputs for an item depend on that item alone."""
+
+    #: Whether it gives one output per input. If so, it keeps its input's length and indexing.
+    _one_to_one: ClassVar[bool] = True
+    #: Whether one input may give very many outputs.
+    _expands: ClassVar[bool] = False
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        """Transform items lazily, through `run.each` or `run.expand`, which handle failures."""
+        raise NotImplementedError
+
+    @property
+    def _distributes(self) -> bool:
+        return True
+
+    @property
+    def _indexed(self) -> bool:
+        return self._one_to_one and self.inputs[0]._indexed
+
+    @property
+    def _reads_ahead(self) -> bool:
+        """Whether `_apply` takes many items before it yields one."""
+        return False
+
+    def _length(self, run: Run) -> int | None:
+        return self.inputs[0]._length(run) if self._one_to_one else None
+
+    def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
+        return self._apply(inputs[0], run)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        return self._apply(run.fetch(self.inputs[0], positions), run)
+
+
+class Reindex(Operator):
+    """An operator that picks positions of an indexed input, and so loads nothing itself.
+
+    On a streamed input it falls back on `_stream`.
+    """
+
+    def _positions(self, positions: Indices, run: Run) -> Indices:
+        """The input's positions for these output positions."""
+        raise NotImplementedError
+
+    @property
+    def _indexed(self) -> bool:
+        return self.inputs[0]._indexed
+
+    @property
+    def _tabular(self) -> bool:
+        return self._indexed and self.inputs[0]._tabular
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        return run.fetch(self.inputs[0], self._positions(positions, run))
+
+    def _table(self, positions: Indices, run: Run) -> pa.Table | None:
+        return self.inputs[0]._table(self._positions(positions, run), run)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        return Seeking(self, run, state) if self._indexed else super()._open(run, state)
+
+
+class Seeking(Cursor):
+    """Reads an indexed operator in order. Its state is a position."""
+
+    def __init__(self, pipe: Operator, run: Run, state: State, chunk: int = _CHUNK) -> None:
+        self._pipe, self._run, self._start = pipe, run, state or 0
+        self._tally = Tally(chain.from_iterable(self._chunks(chunk)))
+        self.items = self._tally.items
+
+    def _chunks(self, most: int) -> Iterator[Iterator[Any]]:
+        start, size = self._start, min(most, 32)
+        # The length is read anew each time, since a list may grow while it is iterated.
+        while start < (end := min(start + size, self._pipe._count(self._run))):
+            yield self._pipe._fetch(np.arange(start, end), self._run)
+            start, size = end, min(most, 4 * size)
+
+    def state(self) -> State:
+        return self._start + self._tally.count
+
+    def reach(self) -> Reach:
+        return self._pipe._reach(self.state(), self._run)

@@ -1,0 +1,288 @@
+"""Sharding points: where a pipe is split over ranks and lanes. See docs/sharding.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import IntEnum
+from itertools import islice
+from typing import Any
+
+from feedline._pipes.base import functional_datapipe
+from feedline._pipes.branching import Branch, Reader, RoundRobin, Spring
+from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.graph import rebuilt, walk
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import ENDLESS, Indices, Operator, Reindex, Stateless
+from feedline._pipes.run import Run, Share, Terms
+from feedline._pipes.shuffling import Interleaved
+
+
+class SHARDING_PRIORITIES(IntEnum):
+    """What a sharding point splits over: everything, ranks only, or workers only."""
+
+    DEFAULT = 1
+    DISTRIBUTED = 2
+    MULTIPROCESSING = 3
+
+
+class ShardingPoint(Operator):
+    """An operator whose output is one share of its input. The planner decides which."""
+
+    over_ranks = over_lanes = True
+
+    def __init__(self, source_datapipe: Any, sharding_group_filter: Any = None) -> None:
+        super().__init__(source_datapipe)
+        self.sharding_group_filter = sharding_group_filter
+
+
+@functional_datapipe("sharding_filter")
+class ShardingFilter(ShardingPoint, Reindex):
+    """Run everything upstream in each lane, and keep every n-th item there.
+
+    `sharding_group_filter` limits the split to ranks (`DISTRIBUTED`) or to the workers of one
+    rank (`MULTIPROCESSING`).
+    """
+
+    #: What a share that comes up one item short does. The planner sets it.
+    uneven = "allow"
+
+    def __init__(self, source_datapipe: Any, sharding_group_filter: Any = None) -> None:
+        super().__init__(source_datapipe, sharding_group_filter)
+        self.over_ranks = sharding_group_filter != SHARDING_PRIORITIES.MULTIPROCESSING
+        self.over_lanes = sharding_group_filter != SHARDING_PRIORITIES.DISTRIBUTED
+        self.groups: dict[int, tuple[int, int]] = {}
+
+    def apply_sharding(
+        self,
+        num_of_instances: int,
+        instance_id: int,
+        sharding_group: SHARDING_PRIORITIES = SHARDING_PRIORITIES.DEFAULT,
+    ) -> None:
+        """Keep only this share, before any split that a loader makes."""
+        if not 0 <= instance_id < num_of_instances:
+            raise ValueError(
+                f"instance_id({instance_id}) should be smaller than "
+                f"num_of_instances({num_of_instances})"
+            )
+        groups = {**self.groups, sharding_group: (num_of_instances, instance_id)}
+        if len(groups) > 1 and SHARDING_PRIORITIES.DEFAULT in groups:
+            raise RuntimeError("ShardingFilter cannot mix DEFAULT and non DEFAULT groups")
+        self.groups = groups
+
+    def share(self, terms: Terms) -> Share:
+        share = Share()
+        for group, (of, part) in sorted(self.groups.items()):
+            if self.sharding_group_filter in (None, group):
+                share = Share(share.part * of + part, share.of * of)
+        if self.over_ranks:
+            share = terms.rank.within(share)
+        return terms.lane.within(share) if self.over_lanes else share
+
+    def stretch(self, terms: Terms) -> tuple[int, State, int]:
+        """The part of the input to share out: its start, the input's state there, and its end."""
+        point, passes = str(self._number), list(terms.passes)
+        start, at, stop = 0, None, ENDLESS
+        if terms.starts and (mark := terms.starts.get(point)):
+            if passes < list(mark[0]):
+                return 0, None, 0
+            if passes == list(mark[0]):
+                _, start, at = mark
+        if terms.stops is not None:
+            mark = terms.stops.get(point)
+            if mark is None or passes > list(mark[0]):
+                stop = start
+            elif passes == list(mark[0]):
+                stop = mark[1]
+        return start, at, stop
+
+    def _span(self, run: Run) -> range | None:
+        start, _, stop = self.stretch(run.terms)
+        length = self.inputs[0]._length(run)
+        return None if length is None else range(start, min(stop, length))
+
+    def real_length(self, run: Run) -> int:
+        """The number of outputs that are not padding."""
+        span, (part, of) = self._span(run), self.share(run.terms)
+        assert span is not None
+        return len(span[part::of])
+
+    def _length(self, run: Run) -> int | None:
+        if (span := self._span(run)) is None:
+            return None
+        if span.stop >= ENDLESS:
+            return ENDLESS
+        part, of = self.share(run.terms)
+        return len(span[{"allow": part, "pad": 0, "drop": of - 1}[self.uneven] :: of])
+
+    def _positions(self, positions: Indices, run: Run) -> Indices:
+        start, (part, of) = self.stretch(run.terms)[0], self.share(run.terms)
+        picked = positions * of + (start + part)
+        return picked % self.inputs[0]._count(run) if self.uneven == "pad" else picked
+
+    def _reach(self, count: int, run: Run) -> Reach:
+        span = self._span(run)
+        assert span is not None
+        reached = max(span.start, min(span.start + count * self.share(run.terms).of, span.stop))
+        return {str(self._number): (run.terms.passes, reached, None)}
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        return super()._open(run, state) if self._indexed else _Rounds(self, run, state)
+
+
+class _Rounds(Cursor):
+    """Reads one item for every share at a time, so that all shares are at the same place."""
+
+    def __init__(self, point: ShardingFilter, run: Run, state: State) -> None:
+        start, at, self._stop = point.stretch(run.terms)
+        self._point, self._passes = point, run.terms.passes
+        self._position, at = state or (start, at)
+        self.inputs = (point.inputs[0]._open(run, at),)
+        part, of = point.share(run.terms)
+        items = self.inputs[0].items
+        self.items = self._kept(items, part, of) if run.host else islice(items, part, None, of)
+
+    def _kept(self, items: Iterator[Any], part: int, of: int) -> Iterator[Any]:
+        uneven = self._point.uneven
+        while dealt := list(islice(items, max(0, min(of, self._stop - self._position)))):
+            self._position += len(dealt)
+            if len(dealt) == of or uneven == "pad" or (uneven == "allow" and part < len(dealt)):
+                yield dealt[part % len(dealt)]
+
+    def state(self) -> State:
+        return self._position, self.inputs[0].state()
+
+    def reach(self) -> Reach:
+        return {str(self._point._number): (self._passes, *self.state())}
+
+
+@functional_datapipe("sharding_round_robin_dispatch")
+class ShardingRoundRobinDispatcher(ShardingPoint):
+    """Run everything upstream once, and deal its items to the lanes of this rank in turn."""
+
+    over_ranks = False
+
+    def __init__(self, source_datapipe: Any, sharding_group_filter: Any = None) -> None:
+        if sharding_group_filter == SHARDING_PRIORITIES.DISTRIBUTED:
+            raise NotImplementedError(
+                "sharding_round_robin_dispatch splits workers, never ranks. Put "
+                "sharding_filter(SHARDING_PRIORITIES.DISTRIBUTED) before it, or pass shard=True."
+            )
+        super().__init__(source_datapipe, sharding_group_filter)
+
+    def is_replicable(self) -> bool:
+        return False
+
+    def _length(self, run: Run) -> int | None:
+        length, (part, of) = self.inputs[0]._length(run.but(lane=Share())), run.terms.lane
+        return length if length is None or length >= ENDLESS else len(range(part, length, of))
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        part, of = run.terms.lane
+        whole = run.but(lane=Share())
+        if run.host is None:
+            return _Rounds(_lane_filter(self), run, state)
+        key = self._number, whole.terms.rank, whole.terms.passes
+        spring = run.host.dealers.get(key)
+        if spring is None or spring.started or part in spring.readers:
+            # Lanes are read in turn, so they lag only as far as they read ahead.
+            hub = rebuilt(RoundRobin(None, of, buffer_size=-1), *self.inputs)
+            spring = run.host.dealers[key] = Spring(hub, whole)
+        return Reader(spring, part, state)
+
+
+def _lane_filter(point: Operator) -> ShardingFilter:
+    return ShardingFilter(point.inputs[0], SHARDING_PRIORITIES.MULTIPROCESSING)
+
+
+class Split(ShardingFilter):
+    """The sharding point that a loader adds by itself."""
+
+    @property
+    def _label(self) -> str:
+        return "shard"
+
+
+def scope(pipe: Operator) -> set[str]:
+    """What this one operator splits over: "ranks", "lanes", both or neither."""
+    if isinstance(pipe, ShardingPoint):
+        return {name for name in ("ranks", "lanes") if getattr(pipe, f"over_{name}")}
+    return {"ranks", "lanes"} if isinstance(pipe, Opaque) and pipe.shards_itself else set()
+
+
+def splits(pipe: Operator, over: str) -> bool:
+    """Whether a graph has a sharding point for "ranks" or "lanes"."""
+    return any(over in scope(node) for node in walk(pipe))
+
+
+def check_points(pipe: Operator) -> None:
+    """Refuse a graph that would split the same thing twice, which loses most of it."""
+    for node in walk(pipe):
+        earlier = [point for source in node.inputs for point in walk(source)] if scope(node) else []
+        for point in earlier:
+            shared = scope(node) & scope(point)
+            # Upstream of a dispatch there is one lane, so a filter there splits only ranks.
+            dealt = isinstance(node, ShardingRoundRobinDispatcher) and "ranks" in scope(point)
+            if shared and not dealt:
+                raise RuntimeError(
+                    f"{node._label} follows {point._label} on the same path, so the data would be "
+                    "split twice and most of it lost. Remove one of them, or give them the groups "
+                    "SHARDING_PRIORITIES.DISTRIBUTED and MULTIPROCESSING."
+                )
+
+
+def split(pipe: Operator, over: str, readers: int) -> Operator:
+    """Make sure that every path is split over "ranks" or "lanes", as early as it can be.
+
+    `readers` is the number of shares, which decides whether whole files can be dealt out.
+    """
+    done: dict[int, Operator] = {}
+
+    def visit(node: Operator) -> Operator:
+        if id(node) not in done:
+            done[id(node)] = rebuilt(divided(node), *sources(node), _private=True)
+        return done[id(node)]
+
+    def is_end(node: Operator) -> bool:
+        return not splits(node, over) and not passes_through(node)
+
+    def divided(node: Operator) -> Operator:
+        if not is_end(node):
+            return node
+        point = Split(node)
+        point.over_ranks, point.over_lanes = over == "ranks", over == "lanes"
+        point._number = node._number + 10**6 * (1 + point.over_lanes)
+        return point
+
+    def passes_through(node: Operator) -> bool:
+        if splits(node, "lanes"):  # Ranks are split first, so that their lanes are their own.
+            return True
+        if not node._distributes or (node._indexed and len(node.inputs) > 1):
+            return False
+        return not _reads_files(node) or _deals_evenly(node.inputs[0], readers)
+
+    def sources(node: Operator) -> list[Operator]:
+        if is_end(node):
+            return [node]
+        if over in scope(node):
+            return list(node.inputs)
+        # An input that is looked up by key, or read by a user's own pipe, has to stay whole.
+        every = node._distributes or node._pairs_inputs or len(node.inputs) == 1
+        every = every or isinstance(node, Branch)
+        wanted = ("lanes", over)
+        return [
+            visit(source) if every or any(splits(source, kind) for kind in wanted) else source
+            for source in node.inputs
+        ]
+
+    return visit(pipe)
+
+
+def _reads_files(node: Operator) -> bool:
+    expands = isinstance(node, Stateless) and node._expands and not node._user_code
+    return isinstance(node, Interleaved) or (expands and not node.inputs[0]._batched)
+
+
+def _deals_evenly(files: Operator, readers: int) -> bool:
+    """With few files, every share reads them all and keeps its rows, so that none runs dry."""
+    count = files._length(Run(Terms()))
+    return count is not None and (count >= 8 * readers or count % readers == 0)

@@ -1,0 +1,277 @@
+"""Where pipes start: sequences, iterables and files."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from feedline._pipes.base import Pipe
+from feedline._pipes.cursor import Cursor, State
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Indices, Operator, Seeking, Stateless, name_of
+from feedline._pipes.run import SKIPPED, Run
+from feedline._sources.base import Rows, Shards
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+_CONTAINERS = (list, tuple, range, np.ndarray)
+
+
+def pipe(source: Any) -> Pipe[Any]:
+    """Start a pipe.
+
+    Anything with `__len__` and `__getitem__` gives an indexed pipe, which shuffles globally and
+    resumes at once. An iterable or a generator function gives a stream.
+    """
+    if isinstance(source, Pipe):
+        return source
+    if isinstance(source, str | bytes):
+        raise TypeError(
+            f"pipe() got the text {source[:80]!r}. Read files with a reader such as read_csv() "
+            "or read_files(), or put the text in a list."
+        )
+    kind = type(source)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
+        if isinstance(source, Mapping):
+            raise TypeError("pipe() got a mapping. Pass a list of its keys, values or items.")
+        if not isinstance(source, IterableDataset):
+            return Sequence(source)
+    if isinstance(source, Iterable) or callable(source):
+        return Stream(source)
+    raise TypeError(
+        f"pipe() needs a sequence, an iterable or a generator function, not {kind.__name__}."
+    )
+
+
+class Source(Operator):
+    """An indexed operator without inputs."""
+
+    #: Whether `.shuffle()` permutes it globally rather than through a buffer.
+    _permutable = True
+
+    @property
+    def _indexed(self) -> bool:
+        return True
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        return Seeking(self, run, state)
+
+
+class Sequence(Source):
+    """The items of anything with `__len__` and `__getitem__`."""
+
+    def __init__(self, items: Any) -> None:
+        super().__init__()
+        self.items = items
+
+    @property
+    def _label(self) -> str:
+        return f"pipe({name_of(self.items)})"
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return () if type(self.items) in _CONTAINERS else (self.items,)
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (f"{len(self.items)} items",)
+
+    def _length(self, run: Run) -> int:
+        return len(self.items)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        items = self.items
+        indices = run.follow(self, positions.tolist())
+        if type(items) is range and items.start == 0 and items.step == 1:
+            return indices
+        if type(items) in _CONTAINERS and not run.trace.poison:
+            return map(items.__getitem__, indices)
+        return run.each(self, items.__getitem__, indices)
+
+
+class Stream(Opaque):
+    """The items of an iterable, or of what a function returns, anew in each pass."""
+
+    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]]) -> None:
+        super().__init__(source)
+        self._used: list[bool] = []  # Shared with the prepared copies.
+
+    @property
+    def _label(self) -> str:
+        return f"pipe({name_of(self.source)})"
+
+    def claim(self) -> None:
+        """Refuse a second pass over a generator, which would be empty without a word."""
+        if inspect.isgenerator(self.source):
+            if self._used:
+                raise RuntimeError(
+                    f"The generator {self.source.__name__}() was used up by an earlier pass. Give "
+                    "pipe() the generator function itself, so that each pass can call it."
+                )
+            self._used.append(True)
+
+    def _iterator(self, source: Any) -> Iterator[Any]:
+        return iter(source if isinstance(source, Iterable) else source())
+
+    def _plainly(self, source: Any) -> Iterator[Any]:
+        self.claim()
+        return super()._plainly(source)
+
+
+class IterableWrapper(Operator):
+    """Wrap an iterable. With `deepcopy`, later steps cannot change the items that it holds."""
+
+    def __init__(self, iterable: Iterable[Any], deepcopy: bool = True) -> None:
+        super().__init__()
+        self.iterable, self.deepcopy = iterable, deepcopy
+
+    def _prepared(self) -> Operator:
+        node: Operator
+        if type(self.iterable) in (list, tuple, range):
+            node = _Copies(self.iterable) if self.deepcopy else Sequence(self.iterable)
+            node._permutable = False
+        else:
+            node = _CopiedStream(self.iterable) if self.deepcopy else Opaque(self.iterable)
+        node._number = self._number
+        return node
+
+
+class _Copies(Sequence):
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        items = super()._fetch(positions, run)
+        if type(self.items) is range:
+            return items
+        return (item if type(item) in _ATOMS else _copied(item) for item in items)
+
+
+class _CopiedStream(Opaque):
+    def _connected(self, run: Run, cursors: list[Cursor]) -> Any:
+        return self.source if isinstance(self.source, Pipe) else _copied(self.source)
+
+
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except TypeError:
+        warnings.warn(
+            "The input iterable can not be deepcopied, so changes that later steps make in "
+            "place will reach it. Pass deepcopy=False to accept that.",
+            stacklevel=2,
+        )
+        return value
+
+
+def from_source(source: Rows | Shards, name: str | None = None) -> Pipe[Any]:
+    """The pipe of a reader's rows. `name` is what `explain()` and errors call it."""
+    name = name or f"read({type(source).__name__})"
+    return RowSource(source, name) if isinstance(source, Rows) else ShardReader(source, name)
+
+
+class RowSource(Source):
+    """Rows that can be read in any order."""
+
+    def __init__(self, rows: Rows, name: str) -> None:
+        super().__init__()
+        self.rows, self._name = rows, name
+
+    @property
+    def _label(self) -> str:
+        return self._name
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (f"{len(self.rows)} rows",)
+
+    @property
+    def _tabular(self) -> bool:
+        return self.rows.tabular
+
+    def _length(self, run: Run) -> int:
+        return len(self.rows)
+
+    def _locate(self, key: Any) -> str:
+        return f"sample {key} ({self.rows.locate(key)})"
+
+    def _table(self, positions: Indices, run: Run) -> pa.Table | None:
+        run.follow(self, positions.tolist())
+        return self.rows.table(positions)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        indices = run.follow(self, positions.tolist())
+        if run.trace.witness is None:
+            try:
+                for row, _ in zip(self.rows.read(positions), indices, strict=False):
+                    yield row
+            except Exception:
+                pass  # One at a time, the error comes again with the row that causes it.
+        yield from run.each(self, self._row, indices)
+
+    def _row(self, index: int) -> dict[str, Any]:
+        (row,) = self.rows.read(np.array([index]))
+        return row
+
+
+class ShardList(Source):
+    """The numbers of the files of a streamed source."""
+
+    def __init__(self, shards: Shards) -> None:
+        super().__init__()
+        self.shards = shards
+
+    @property
+    def _label(self) -> str:
+        return "files"
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (f"{len(self.shards)} files",)
+
+    def _length(self, run: Run) -> int:
+        return len(self.shards)
+
+    def _locate(self, key: Any) -> str:
+        return self.shards.locate(key)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        return run.follow(self, positions.tolist())
+
+
+class ShardReader(Stateless):
+    """The rows of files that can only be read from their start."""
+
+    _one_to_one, _expands = False, True
+
+    def __init__(self, shards: Shards, name: str) -> None:
+        super().__init__(ShardList(shards))
+        self.shards, self._name = shards, name
+
+    @property
+    def _label(self) -> str:
+        return self._name
+
+    def rows(self, shard: int, run: Run) -> Iterator[Any]:
+        """One file's rows. A failure names the file, whichever files are open beside it."""
+        source, trace = ShardList(self.shards), run.trace
+        try:
+            for row in self.shards.read(shard):
+                if isinstance(row, Exception):
+                    trace.trail = source, [shard], iter(())
+                    run.fail(self, row)
+                else:
+                    yield row
+        except Exception as error:
+            trace.trail = source, [shard], iter(())
+            run.fail(self, error)
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        for shard in items:
+            if shard is not SKIPPED:
+                yield from self.rows(shard, run)

@@ -1,0 +1,1 @@
+"""Seeds, permutations, random generators and samplers."""

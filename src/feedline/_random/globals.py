@@ -1,0 +1,164 @@
+"""The three global generators: Python's, NumPy's and torch's.
+
+With no workers they are set aside and put back around every batch. `random.getstate` and
+`np.random.get_state` take 7 and 25 µs, more than a small batch, so both Mersenne Twisters are
+copied as raw bytes where their layout is as expected.
+"""
+
+import ctypes
+import random
+import sys
+from array import array
+from base64 import b64decode, b64encode
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_TWISTER_BYTES = 625 * 4
+_python: Any = random.seed.__self__  # type: ignore[attr-defined]
+_torch = torch.default_generator
+_spare_twister = np.random.MT19937(0)
+
+
+class Globals(NamedTuple):
+    """Their states. A twister is its bytes and the normal draw that it has in store."""
+
+    python: tuple[bytes, float | None]
+    numpy: tuple[bytes, float | None] | dict[str, Any]
+    torch: torch.Tensor
+
+
+def _memory(address: int) -> memoryview:
+    return memoryview((ctypes.c_char * _TWISTER_BYTES).from_address(address)).cast("B")
+
+
+def _python_bytes() -> bytes:
+    *words, index = random.getstate()[1]
+    return array("I", [index, *words]).tobytes()
+
+
+def _find_python_twister() -> memoryview | None:
+    if sys.implementation.name != "cpython":
+        return None
+    memory = _memory(id(_python) + object.__basicsize__)
+    return memory if memory == _python_bytes() else None
+
+
+_python_twister = _find_python_twister()
+
+
+@lru_cache(maxsize=2)
+def _numpy_twister(bits: Any) -> memoryview | None:
+    return _memory(bits.ctypes.state_address) if type(bits) is np.random.MT19937 else None
+
+
+def take() -> Globals:
+    """Read the generators, which must be `put` or `seed`ed before their next use."""
+    python = _python_bytes() if _python_twister is None else _python_twister.tobytes()
+    twister = _numpy_twister(np.random.get_bit_generator())
+    numpy: Any
+    if twister is None:
+        numpy = np.random.get_state(legacy=False)
+    else:
+        words = twister.tobytes()
+        # A normal draw that leaves the twister where it was came from the store.
+        normal = np.random.standard_normal()
+        numpy = words, normal if twister.tobytes() == words else None
+    return Globals((python, _python.gauss_next), numpy, _torch.get_state())
+
+
+def put(states: Globals) -> None:
+    """Set the generators."""
+    (words, normal), numpy, torch_state = states
+    if _python_twister is None:
+        index, *rest = array("I", words)
+        random.setstate((random.Random.VERSION, (*rest, index), None))
+    else:
+        _python_twister[:] = words
+    _python.gauss_next = normal
+    _put_numpy(numpy)
+    _torch.set_state(torch_state)
+
+
+def _put_numpy(state: tuple[bytes, float | None] | dict[str, Any]) -> None:
+    if isinstance(state, dict):
+        np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())
+        np.random.set_state(state)
+        return
+    words, normal = state
+    twister = _use_twister()
+    twister[:] = words
+    if normal is not None:
+        key = np.frombuffer(words, np.uint32)
+        np.random.set_state(("MT19937", key[:-1], int(key[-1]), 1, normal))
+
+
+def _use_twister() -> memoryview:
+    """Make sure that NumPy runs on a twister, with no normal draw in store."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        bits = _spare_twister
+    np.random.set_bit_generator(bits)
+    twister = _numpy_twister(bits)
+    assert twister is not None
+    return twister
+
+
+def peek() -> Globals:
+    """Read the generators and leave them as they are."""
+    states = take()
+    put(states)
+    return states
+
+
+def seed(key: int) -> None:
+    """Seed the generators from a 63-bit key, each differently, since all three are twisters."""
+    _python.seed(key)
+    _use_twister()
+    np.random.seed(key >> 31)
+    _torch.manual_seed(key)
+
+
+def seed_as_worker(base_seed: int, worker: int) -> None:
+    """Seed the generators as torch's loader seeds a worker."""
+    random.seed(base_seed + worker)
+    _torch.manual_seed(base_seed + worker)
+    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    _use_twister()
+    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+
+def moved(before: Globals, after: Globals) -> list[str]:
+    """The names of the generators that differ."""
+    return [name for name in Globals._fields if _encode(before, name) != _encode(after, name)]
+
+
+def _encode(states: Globals, name: str) -> list[Any]:
+    state = getattr(states, name)
+    if isinstance(state, dict):  # Only the trainer's own NumPy generator can be of another kind.
+        return []
+    words, normal = (state.numpy().tobytes(), None) if name == "torch" else state
+    return [b64encode(words).decode(), normal]
+
+
+class Difference(NamedTuple):
+    """The part of `states` that differs from `base`. Encoding is slow, so it waits for a save."""
+
+    states: Globals
+    base: Globals
+
+    def encode(self) -> dict[str, Any]:
+        return {name: _encode(self.states, name) for name in moved(self.base, self.states)}
+
+
+def overlay(base: Globals, difference: Difference | dict[str, Any]) -> Globals:
+    """Apply a difference, encoded or not."""
+    encoded = difference.encode() if isinstance(difference, Difference) else difference
+    states: dict[str, Any] = {
+        name: (b64decode(state[0]), state[1]) for name, state in encoded.items() if state
+    }
+    if "torch" in states:
+        states["torch"] = torch.frombuffer(bytearray(states["torch"][0]), dtype=torch.uint8)
+    return base._replace(**states)

@@ -1,0 +1,33 @@
+"""Seeds derived from keys. Saved states rely on these values, so they never change."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def derive(*key: int) -> int:
+    """Hash integers into a 63-bit seed. Sums such as `seed + epoch` would collide."""
+    value = 0
+    for part in key:
+        value = (value + _STEP + part) & _MASK
+        value = (value ^ value >> 30) * _FIRST & _MASK
+        value = (value ^ value >> 27) * _SECOND & _MASK
+        value ^= value >> 31
+    return value >> 1
+
+
+def noise(seed: int, start: int, stop: int) -> NDArray[np.uint64]:
+    """Part of an endless sequence of random words (SplitMix64), at any offset."""
+    words = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(_STEP) + np.uint64(seed)
+    words = (words ^ words >> np.uint64(30)) * np.uint64(_FIRST)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(_SECOND)
+    return words ^ words >> np.uint64(31)
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw one seed as torch's loader does, from the generator or else the global one."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
