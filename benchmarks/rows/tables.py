@@ -61,9 +61,15 @@ def table_under_torch(kind: str, job: Job, _: None, **setting: Any) -> Loader:
 
 def table_iterated(kind: str, job: Job, _: None) -> Loader:
     """Skips the loader and its collation: takes whole columns of each batch from Arrow."""
-    rows = read_table(kind, job)
-    rows = rows.with_format("torch") if kind == "parquet" else rows
-    return Passes(lambda: rows.shuffle(keep_in_memory=True).iter(job.shape.batch))
+    rows = read_table(kind, job).with_format("arrow")
+
+    def convert(table: Any) -> dict[str, Any]:
+        return {
+            name: column.to_pylist() if column.type == "string" else torch.tensor(column.to_numpy())
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+
+    return Passes(lambda: map(convert, rows.shuffle(keep_in_memory=True).iter(job.shape.batch)))
 
 
 def contenders(kind: str) -> list[Contender]:

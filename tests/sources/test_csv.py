@@ -247,3 +247,13 @@ def test_ordinary_files_are_parsed_by_arrow(tmp_path, monkeypatch):
     pipe = read_csv(write(tmp_path / "a.csv", CLEAN.replace("\n", "\r\n")[:-2]))
     monkeypatch.delattr("feedline._sources.csv_dialect.Dialect.split")
     assert pipe.rows.table(at(2, 1, 0)).to_pylist() == ROWS[::-1]
+
+
+def test_a_title_as_wide_as_the_header_is_refused(tmp_path):
+    path = write(tmp_path / "a.csv", "Details,Values\ntext,label\na,1\nb,0\nc,1\n")
+    with pytest.raises(ValueError, match=r"a\.csv, line 1: .*'label' above numbers.*skip_lines="):
+        read_csv(path)
+    assert [row["label"] for row in read_csv(path, skip_lines=1)] == [1, 0, 1]
+    assert [row["Values"] for row in read_csv(path, header=True)] == ["label", "1", "0", "1"]
+    path = write(tmp_path / "b.csv", "text,label\nd,NA\na,1\nb,0\nc,1\n")
+    assert [row["label"] for row in read_csv(path)] == ["NA", "1", "0", "1"]

@@ -124,9 +124,11 @@ def test_sorted_rows_come_once_each_and_well_mixed(large, lanes):
     order = large.order(5, lanes)(np.arange(ROWS))
     assert (np.sort(order) == np.arange(ROWS)).all()
     for start in 0, ROWS // 2, ROWS - 600:
-        shares = np.bincount(order[start : start + 600] * 10 // ROWS, minlength=10) / 600
-        assert shares.min() > 0.02
-        assert shares.max() < 0.2
+        # A lane's window may hold only six groups, so one seed says little.
+        batches = [large.order(seed, lanes)(np.arange(start, start + 600)) for seed in range(15)]
+        shares = np.array([np.bincount(rows * 10 // ROWS, minlength=10) / 600 for rows in batches])
+        assert np.median(shares.min(axis=1)) > 0.02
+        assert np.median(shares.max(axis=1)) < 0.2
     positions = np.random.default_rng(0).integers(ROWS, size=50)
     assert (pickle.loads(pickle.dumps(large.order(5, lanes)))(positions) == order[positions]).all()
     assert (large.order(6, lanes)(np.arange(ROWS)) == order).mean() < 0.01

@@ -85,3 +85,10 @@ def test_a_shuffled_remote_file_is_fetched_once_in_blocks(web, small_windows):
     assert sorted(order) == list(range(8000))
     assert web.sent <= 1.1 * len(data)
     assert len(web.requests) < 8000 / 30
+
+
+def test_carriage_returns_alone_do_not_make_one_row_of_a_file(tmp_path):
+    with pytest.raises(ValueError, match=r"a\.txt, line 1: .*carriage return alone"):
+        read_text(write(tmp_path / "a.txt", "a\rb\rc\r"))
+    rows = read_text(write(tmp_path / "b.txt", "a\rb\rc\nd"))
+    assert [row["text"] for row in rows] == ["a\rb\rc", "d"]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from feedline._pipes.base import functional_datapipe
+from feedline._pipes.column_forms import column_form
 from feedline._pipes.columns import as_list, check_function, reading, writing
 from feedline._pipes.concurrent import Overlapping
 from feedline._pipes.cursor import Cursor, State
@@ -80,7 +81,7 @@ class Mapper(Calling):
     @property
     def _has_column_form(self) -> bool:
         return (
-            getattr(self.fn, "map_column", None) is not None
+            column_form(self.fn) is not None
             and len(as_list(self.output_col)) == 1
             and not (self.rng or self.concurrency)
         )
@@ -90,8 +91,13 @@ class Mapper(Calling):
         return self._has_column_form and self.input_col is not None and self.inputs[0]._tabular
 
     @property
+    def _gathers(self) -> bool:
+        """Whether its column form repays turning rows into columns. That of a builtin does not."""
+        return self._has_column_form and hasattr(self.fn, "map_column")
+
+    @property
     def _reads_ahead(self) -> bool:
-        return bool(self.concurrency) or (self._has_column_form and not self._tabular)
+        return bool(self.concurrency) or (self._gathers and not self._tabular)
 
     def _open(self, run: Run, state: State) -> Cursor:
         if self.concurrency:
@@ -103,7 +109,7 @@ class Mapper(Calling):
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         if self.concurrency:
             return Overlapping.over(self, run, items)
-        if self._has_column_form and run.host:
+        if self._gathers and run.host:
             return self._by_column(items, run)
         return self._by_row(items, run)
 
@@ -146,8 +152,13 @@ class Mapper(Calling):
             return None
         columns = dict(zip(table.column_names, table.columns, strict=True))
         arrays = [columns[key].combine_chunks() for key in as_list(self.input_col)]
-        result = self.fn.map_column(*arrays)  # type: ignore[attr-defined]
+        result = self._map_column(*arrays)
         return pa.table(writing(self.input_col, self.output_col)(columns, result))
+
+    def _map_column(self, *arrays: pa.Array) -> pa.Array:
+        form = column_form(self.fn)
+        assert form is not None
+        return form(*arrays)
 
     def _by_column(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         """Gather rows of text into columns, which such a transform handles several times faster."""
@@ -170,7 +181,7 @@ class Mapper(Calling):
             columns = list(zip(*map(reading(lambda *row: row, self.input_col), items), strict=True))
             if len(items) < 16 or any(set(map(type, column)) != {str} for column in columns):
                 return None
-            results: list[Any] = self.fn.map_column(*map(pa.array, columns)).to_pylist()  # type: ignore[attr-defined]
+            results: list[Any] = self._map_column(*map(pa.array, columns)).to_pylist()
         except Exception:
             return None  # Row by row, the error comes again with the row that causes it.
         return results

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -42,12 +43,11 @@ class Blocks:
         strands: int = 64,
         threads: int = 1,
     ) -> None:
-        self.starts, self.sizes, self.load, self.threads = starts, sizes, load, threads
+        self._starts, self._sizes = starts, sizes
         self._chains = np.arange(len(sizes)) if chains is None else chains
         self._strands = strands
         self._window = WINDOW
-        self.budget = 2 * WINDOW
-        self._cache = PerProcess(self._new_cache)
+        self._cache = PerProcess(partial(_Cache, starts, sizes, load, threads, 2 * WINDOW))
 
     def take(self, indices: Indices) -> pa.RecordBatch:
         """The rows at some indices, of which there is at least one."""
@@ -62,22 +62,19 @@ class Blocks:
 
     def order(self, seed: int, lanes: int) -> WindowOrder | None:
         """A shuffle that reads each block once, or None if the cache holds them all."""
-        if self.sizes.sum() <= self.budget:
+        if self._sizes.sum() <= 2 * self._window:
             return None
         # After a resume on other ranks, one cache may have to serve several lanes.
         window = max(self._window // lanes, self._window // 4)
         return WindowOrder(
-            self.starts,
-            self.sizes,
+            self._starts,
+            self._sizes,
             self._chains,
             strands=self._strands,
             window=window,
             lanes=lanes,
             seed=seed,
         )
-
-    def _new_cache(self) -> _Cache:
-        return _Cache(self)
 
 
 @dataclass
@@ -95,19 +92,22 @@ class _Cache:
     the single blocks they touched are merged into one segment.
     """
 
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(
+        self, starts: Indices, sizes: Indices, load: Load, threads: int, budget: int
+    ) -> None:
         self.lock = threading.Lock()
-        self._blocks = blocks
+        self._starts, self._sizes, self._budget = starts, sizes, budget
+        self._loader, self._threads = load, threads
         self._segments: dict[int, _Segment] = {}
-        self._home = np.full(len(blocks.sizes), -1)  # The segment of each block.
-        self._shift = np.zeros(len(blocks.sizes), np.int64)  # From an index to a segment's row.
+        self._home = np.full(len(sizes), -1)  # The segment of each block.
+        self._shift = np.zeros(len(sizes), np.int64)  # From an index to a segment's row.
         self._held = 0
         self._last, self._rising = -1, 0
         self._debt = 0
 
     def pieces(self, indices: Indices) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """The rows in groups, each with its positions among the indices."""
-        blocks = part_of(self._blocks.starts, indices)
+        blocks = part_of(self._starts, indices)
         homes = self._home[blocks]
         scanning = self._follow(indices)
         groups = list(grouped(homes))
@@ -140,10 +140,10 @@ class _Cache:
 
     def _load(self, blocks: list[int], scanning: bool) -> Iterator[int]:
         """Bring in blocks, and name each while it is sure to be a segment."""
-        load, threads = self._blocks.load, self._blocks.threads
+        load, threads = self._loader, self._threads
         for start in range(0, len(blocks), threads):
             batch = blocks[start : start + threads]
-            self._shrink(0 if scanning else self._blocks.budget - self._blocks.sizes[batch].sum())
+            self._shrink(0 if scanning else self._budget - self._sizes[batch].sum())
             if len(batch) == 1:
                 loaded = [load(batch[0])]
             else:
@@ -156,11 +156,11 @@ class _Cache:
             yield from batch
 
     def _add(self, blocks: list[int], rows: pa.RecordBatch) -> None:
-        starts, members = self._blocks.starts, np.array(blocks)
+        starts, members = self._starts, np.array(blocks)
         counts = starts[members + 1] - starts[members]
         self._home[members] = blocks[0]
         self._shift[members] = counts.cumsum() - counts - starts[members]
-        size = int(self._blocks.sizes[members].sum())
+        size = int(self._sizes[members].sum())
         self._segments[blocks[0]] = _Segment(blocks, size, rows)
         self._held += size
 
@@ -180,7 +180,7 @@ class _Cache:
             for home, segment in self._segments.items()
             if len(segment.blocks) == 1 and segment.visits
         ]
-        if len(loose) < 2 or self._debt < self._blocks.sizes[loose].sum() // 8:
+        if len(loose) < 2 or self._debt < self._sizes[loose].sum() // 8:
             return
         self._debt = 0
         schema = self._segments[loose[0]].rows.schema

@@ -51,8 +51,9 @@ class Dialect:
         if self._paired(codes, quotes) and not (final and len(quotes) % 2):
             outside = quotes.searchsorted(breaks) % 2 == 0
             if not self._wary or outside.all():
-                return breaks[outside] + 1
-        return breaks[self._spanning(data, final).searchsorted(breaks, "right") % 2 == 0] + 1
+                return np.asarray(breaks[outside] + 1)
+        outside = self._spanning(data, final).searchsorted(breaks, "right") % 2 == 0
+        return np.asarray(breaks[outside] + 1)
 
     def split(self, record: bytes) -> list[str]:
         """The cells of one record, which blank lines may follow."""
@@ -97,7 +98,7 @@ class Dialect:
                     column_names=list(map(str, range(self.width))),
                 ),
                 pyarrow.csv.ParseOptions(
-                    self.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
+                    delimiter=self.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
                 ),
                 pyarrow.csv.ConvertOptions(check_utf8=False, **conversion),
             )

@@ -18,6 +18,8 @@ TITLE_CURE = "If the header comes later, pass skip_lines= to pass over the lines
 _SAMPLE_BYTES = 64 << 10
 _SAMPLE_ROWS = 32
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_NAME = re.compile(r"[A-Za-z][A-Za-z_ ]{0,39}")
+_ABSENT = {"na", "nan", "null", "none", "nil", "inf", "infinity", "unknown", "missing"}
 _HINT = re.compile(rb"sep=([^\w\r\n])\r?\n")  # Excel's way to name the delimiter.
 
 
@@ -124,6 +126,7 @@ class _Top:
             _check_names(cells)
             if len(cells) == 1 and not self._delimiter:
                 _check_one_column(widths, usual, file.name)
+            _check_second_line(dialect, samples[mark][1:])
         names = list(options.names or (cells if named else map(str, range(len(cells)))))
         dialect = replace(dialect, width=len(names))
         rows = _widths(dialect, samples[mark][named:])
@@ -177,6 +180,20 @@ def _check_one_column(widths: dict[str, list[int]], usual: str, name: str) -> No
                 raise BadRecord(
                     f"this line has one field, but {mark!r} splits those below into {width}. "
                     f"{TITLE_CURE}; if {name} has one column, pass header=True."
+                )
+
+
+def _check_second_line(dialect: Dialect, records: list[bytes]) -> None:
+    """Refuse a title with as many cells as the header below it, which would pass for a row."""
+    rows = list(map(replace(dialect, encoding="latin-1").split, records))
+    if len(rows) < 4 or not 1 < len(set(rows[0])) == len(rows[0]):
+        return
+    if all(_NAME.fullmatch(cell) and cell.lower() not in _ABSENT for cell in rows[0]):
+        for name, *cells in zip(*rows, strict=False):
+            if all(map(_NUMBER.fullmatch, cells)):
+                raise BadRecord(
+                    f"the next line looks like a header too: it has {name!r} above numbers. "
+                    f"{TITLE_CURE}; if this line names the columns, pass header=True."
                 )
 
 

@@ -18,6 +18,7 @@ from feedline._sources.records import BadRecord, Chunk, Format, Notes, Parser, d
 
 _SPACE = " \t\r\n"
 _SAMPLE = 8
+_MANY = 16
 _SEARCH = 16 << 20  # Bytes in which a chosen column should turn up.
 _raw_decode = json.JSONDecoder().raw_decode
 
@@ -51,7 +52,8 @@ class JsonLines(Format, Parser):
             table = self._parse(records)
             if table.num_rows != len(records):
                 return None
-            doubts = np.unique(np.concatenate([_doubts(c.combine_chunks()) for c in table.columns]))
+            found = [_unsettled(name, table[name], records) for name in table.column_names]
+            doubts = np.unique(np.concatenate(found))
             if len(doubts):
                 # Unlike `==`, this tells 1 from 1.0.
                 right = marshal.dumps(self.rows(records.take(doubts).to_pylist()), 2)
@@ -76,9 +78,11 @@ class JsonLines(Format, Parser):
         return row
 
     def _parse(self, records: pa.LargeBinaryArray) -> pa.Table:
-        """Parse with the types of the first rows, so that Arrow guesses at nothing."""
-        sample = self.rows(records[:_SAMPLE].to_pylist())
-        schema = pa.schema(pa.infer_type(sample))
+        """Parse with the types of a few rows, so that Arrow guesses at nothing."""
+        spread = range(0, len(records), len(records) // _SAMPLE + 1)
+        fields = pa.infer_type(self.rows([records[at].as_py() for at in spread]))
+        # A rare field is most often text.
+        schema = pa.schema({f.name: pa.string() if f.type == pa.null() else f.type for f in fields})
         if self._columns and any(map(_has_objects, schema.types)):
             raise ValueError("Arrow would ignore unknown keys of inner objects too.")
         records.cast(pa.large_string())  # Arrow's parser does not check the encoding.
@@ -133,6 +137,17 @@ def _has_objects(kind: pa.DataType) -> bool:
         if pa.types.is_list(kind)
         else bool(kind.num_fields) or pa.types.is_struct(kind)
     )
+
+
+def _unsettled(name: str, column: pa.ChunkedArray, records: pa.LargeBinaryArray) -> Indices:
+    """The doubts about a column, less those where the text plainly has a null or a float."""
+    doubts = _doubts(column.combine_chunks())
+    if len(doubts) < _MANY:
+        return doubts
+    key = rf"^\{{(?:[^{{]*,)?\s*\Q{json.dumps(name)}\E"  # Before any inner object.
+    plain = pc.match_substring_regex(records.take(doubts), key + r"\s*:\s*(?:null|-?\d+[.eE])")
+    unsettled: Indices = doubts[~plain.to_numpy(zero_copy_only=False)]
+    return unsettled
 
 
 def _doubts(values: pa.Array) -> Indices:

@@ -140,11 +140,11 @@ class _Decoder:
                 number, [index], self._counts[origin:end].tolist(), streaming=True
             )
         # The pieces just before may be in the same window, and there is no way back to them.
-        keep = max(1, blocks.WINDOW // blocks.BLOCK // self._strands)
+        keep = blocks.WINDOW // blocks.BLOCK // self._strands + 2
         passed = deque(zip(range(at, block + 1), cursor, strict=False), keep)
         if block + 1 < end:
             self._cursors[block + 1] = cursor
-            if len(self._cursors) > self._strands + 2:
+            if len(self._cursors) > 2 * self._strands:  # A strand may be between two groups.
                 del self._cursors[next(iter(self._cursors))]
         return dict(passed)
 

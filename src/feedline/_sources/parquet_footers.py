@@ -147,11 +147,11 @@ def _folder_values(files: Sequence[File], given: Collection[str]) -> dict[str, p
     """The columns that Spark, pandas and others move into folder names like `year=2024`."""
     spelt = {part for path in given for part in re.split(r"[/\\]", path)}
     pairs = [
-        dict(
-            map(unquote, part.split("=", 1))
+        {
+            unquote(part.partition("=")[0]): unquote(part.partition("=")[2])
             for part in re.split(r"[/\\]", file.url)[:-1]
             if "=" in part[1:] and part not in spelt
-        )
+        }
         for file in files
     ]
     columns = {}

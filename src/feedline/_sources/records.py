@@ -154,6 +154,11 @@ def scan(
                 f"{place(url, line)}: the record is longer than {RECORD_LIMIT >> 20} MiB. "
                 "To read whole files as rows, use read_files."
             )
+        if ended and line == 1 and not len(ends) and data.count(b"\r") > 1:
+            raise ValueError(
+                f"{place(url, line)}: the lines end with a carriage return alone. "
+                "Save the file with LF or CRLF line ends, or read it whole with read_files."
+            )
         if ended and len(data) > (ends[-1] if len(ends) else 0):
             ends = np.append(ends, len(data))
         if not len(ends):

@@ -39,7 +39,8 @@ class WindowOrder:
         self._seed, self._lanes = seed % 2**64, lanes
         counts = np.diff(starts)
         sizes = np.maximum(sizes, counts * _ROW_BYTES)
-        blocks = _interleave(sizes, chains, strands, np.random.default_rng(self._seed))
+        strands = int(np.clip(window // sizes.mean(), 1, strands))  # Each is in every window.
+        blocks = _interleave(sizes, chains, strands, lanes, np.random.default_rng(self._seed))
         # The tape holds the rows of these blocks end to end: first lane 0's, then lane 1's.
         self._firsts = starts[blocks]
         self._tape = starts_of(counts[blocks])
@@ -68,17 +69,19 @@ class WindowOrder:
         return held[1]
 
 
-def _interleave(sizes: Indices, chains: Indices, strands: int, rng: np.random.Generator) -> Indices:
-    """The blocks in an order that moves along all strands at the same pace."""
+def _interleave(
+    sizes: Indices, chains: Indices, strands: int, lanes: int, rng: np.random.Generator
+) -> Indices:
+    """The blocks, lane by lane, in an order that moves along a lane's strands at the same pace."""
     blocks = np.roll(np.arange(len(sizes)), rng.integers(len(sizes)))
     before = starts_of(sizes[blocks])
     phases = np.empty(len(sizes))
     ranks = rng.permutation(int(chains.max()) + 1)[chains]
-    for _, where in grouped(before[:-1] * strands // before[-1]):
+    for number, where in grouped(before[:-1] * (strands * lanes) // before[-1]):
         strand = blocks[where]
         strand = strand[np.argsort(ranks[strand], kind="stable")]
         done = starts_of(sizes[strand])
-        phases[strand] = (done[:-1] + rng.random(len(strand)) * sizes[strand]) / done[-1]
+        phases[strand] = number % lanes + (done[:-1] + rng.random() * sizes[strand]) / done[-1]
     return np.argsort(phases, kind="stable")
 
 

@@ -243,6 +243,25 @@ def from_python(
     return prefer(array, like) if like is not None else cast(array, _single_precision(array.type))
 
 
+def as_if_from_python(column: pa.ChunkedArray, *, typed: bool) -> pa.Array | list[Any]:
+    """What makes the same column as `column.to_pylist()`, with a dtype if `typed`."""
+    array = items = plain(column)
+    wanted = None
+    if type(array) is pa.ListArray:
+        items = array.flatten()
+    if items.null_count < len(items):  # Otherwise, no value would show the type.
+        if pa.types.is_signed_integer(items.type):
+            wanted = pa.int64()
+        elif items.type in (pa.float32(), pa.float64()):
+            wanted = pa.float64() if typed else pa.float32()
+        elif items.type in (pa.string(), pa.bool_()):
+            wanted = items.type
+    if wanted is None:
+        values: list[Any] = column.to_pylist()
+        return values
+    return cast(array, wanted if items is array else pa.list_(wanted))
+
+
 def prefer(array: pa.Array, like: pa.DataType) -> pa.Array:
     """Cast computed values to the type of their input if they fit, else to the default one."""
     if alike(array.type, like):

@@ -130,7 +130,8 @@ class Column(Operators):
     ) -> Column:
         """Call `func` once on the whole column, given as a column, a list or tensors."""
         _refuse_columns(columns)
-        return transform_whole([self], func, dtype, format)
+        result: Column = transform_whole([self], func, dtype, format)
+        return result
 
     def filter(self, predicate: Callable[[Any], Any] | Iterable[bool]) -> Column:
         """Keep the values for which a function, or a boolean mask, is true."""

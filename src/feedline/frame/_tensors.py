@@ -109,7 +109,8 @@ def to_tensor(array: pa.Array, dtype: dt.DType) -> Any:
 
 @lru_cache(maxsize=256)
 def _record_type(names: tuple[str, ...]) -> Any:
-    kind: Any = namedtuple("Tensors", names, rename=True)  # type: ignore[misc]
+    make: Any = namedtuple
+    kind = make("Tensors", names, rename=True)
     # The class has no importable name, so instances travel as names and values.
     kind.__reduce__ = lambda self: (record, (names, tuple(self)))
     return kind

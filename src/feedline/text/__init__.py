@@ -2,6 +2,7 @@
 
 from feedline.text import functional, transforms
 from feedline.text._load_vocab import load_vocab
+from feedline.text._sst2 import SST2
 from feedline.text._tokenizer import Tokenizer
 from feedline.text._vocab import Vocab, build_vocab_from_iterator, vocab
 from feedline.text.functional import add_token, str_to_int, to_tensor, truncate
@@ -24,6 +25,7 @@ from feedline.text.transforms import (
 )
 
 __all__ = [
+    "SST2",
     "AddToken",
     "BERTTokenizer",
     "CLIPTokenizer",

@@ -15,6 +15,7 @@ from feedline._pipes.branching import Demultiplexer, Forker, RoundRobinDemultipl
 from feedline._pipes.cycling import Cycler
 from feedline._pipes.disk_cache import EndOnDiskCacheHolder, OnDiskCacheHolder
 from feedline._pipes.files import FileLister, FileOpener, HashChecker, Saver, ShardExpander
+from feedline._pipes.frames import DataFrameMaker, ParquetDataFrameLoader
 from feedline._pipes.mapping import Filter, FlatMapper, Mapper
 from feedline._pipes.parsers import (
     CSVDictParser,
@@ -46,6 +47,7 @@ __all__ = [
     "CSVParser",
     "Collator",
     "Cycler",
+    "DataFrameMaker",
     "Decompressor",
     "Demultiplexer",
     "EndOnDiskCacheHolder",
@@ -69,6 +71,7 @@ __all__ = [
     "OnDiskCacheHolder",
     "OnlineReader",
     "ParagraphAggregator",
+    "ParquetDataFrameLoader",
     "RarArchiveLoader",
     "RoundRobinDemultiplexer",
     "RoutedDecoder",

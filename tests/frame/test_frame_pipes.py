@@ -1,0 +1,59 @@
+import pickle
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+from feedline.datapipes.iter import DataFrameMaker, IterableWrapper, ParquetDataFrameLoader
+from feedline.frame import dtypes as dt
+
+VALUES = dt.Struct([dt.Field("values", dt.int32)])
+
+
+def described(frames):
+    return [(frame.dtype, frame.to_pylist()) for frame in frames]
+
+
+@pytest.mark.parametrize("source", [fl.pipe, IterableWrapper, lambda rows: fl.pipe(iter(rows))])
+def test_rows_become_frames_of_a_size(source):
+    rows = [(i,) for i in range(10)]
+    frames = DataFrameMaker(source(rows), dataframe_size=4, dtype=VALUES)
+    assert described(frames) == [(VALUES, rows[:4]), (VALUES, rows[4:8]), (VALUES, rows[8:])]
+
+
+def test_frames_have_a_length_and_pickle_with_a_dtype_generator():
+    frames = fl.pipe([(i,) for i in range(10)]).dataframe(4, dtype_generator=VALUES.with_null)
+    assert len(frames) == 3
+    assert next(iter(pickle.loads(pickle.dumps(frames)))).dtype.fields == VALUES.fields
+
+
+@pytest.mark.parametrize("dtype", [None, dt.Struct([dt.Field("precise", dt.float64)])])
+def test_frames_cut_from_a_table_equal_those_of_its_rows(tmp_path, dtype):
+    columns = {
+        "small": pa.array([1, 2, 3, 4, 5], pa.int8()),
+        "precise": [0.1, 0.2, 0.3, 0.4, 0.5],
+        "rare": [None, None, "a", None, "b"],
+        "flag": [True, False, True, True, False],
+        "lists": pa.array([[], [], [1], None, [2, None]], pa.list_(pa.int16())),
+        "record": [{"a": i, "b": 2 * i} for i in range(5)],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    rows = fl.read_parquet(tmp_path / "a.parquet")
+    expected = described(fl.pipe(list(rows)).dataframe(2, dtype))
+    assert described(rows.dataframe(2, dtype)) == expected
+
+
+def test_each_row_group_becomes_a_frame(tmp_path):
+    for name in "ab":
+        table = pa.table({"other": list("xyz"), "values": [1, 2, 3]})
+        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=2)
+    paths = IterableWrapper([str(tmp_path / "a.parquet"), tmp_path / "b.parquet"])
+    groups = [(VALUES, [(1,), (2,)]), (VALUES, [(3,)])]
+    assert described(ParquetDataFrameLoader(paths, VALUES)) == 2 * groups
+    first = next(iter(paths.load_parquet_as_df(columns=["values", "other"], use_threads=True)))
+    assert first.to_pylist() == [(1, "x"), (2, "y")]
+    with pytest.raises(ValueError, match=r"a\.parquet has no column 'value'.*'values'"):
+        list(paths.load_parquet_as_df(columns=["value"]))
+    with pytest.raises(TypeError, match="valid length"):
+        len(paths.load_parquet_as_df())
