@@ -12,10 +12,13 @@ import torch.utils.data
 from feedline._collate import Collation, default_collate
 from feedline._pipes.base import DataChunk, functional_datapipe
 from feedline._pipes.columns import check_function
-from feedline._pipes.cursor import Progress, Reach
+from feedline._pipes.cursor import Cursor, Progress, Reach, State
 from feedline._pipes.mapping import table_of
-from feedline._pipes.operator import ENDLESS, Indices, Operator, Stateless
+from feedline._pipes.operator import ENDLESS, Indices, Operator, Seeking, Stateless
 from feedline._pipes.run import SKIPPED, Run, blame
+from feedline._pipes.sources import portions
+
+_TABLE_ROWS = 16384
 
 
 @functional_datapipe("batch")
@@ -148,16 +151,27 @@ class Collator(Stateless):
             except Exception as error:
                 raise blame(error, self._label, f"the batch ending with {run.trace.sample()}")  # noqa: B904
 
-    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+    @property
+    def _batcher(self) -> Batcher | None:
+        """Its input, if the two can work as one."""
         batcher = self.inputs[0]
-        fusible = isinstance(batcher, Batcher) and batcher.wrapper_class in (DataChunk, list)
-        if not (fusible and isinstance(self.fn, Collation)):
+        if isinstance(batcher, Batcher) and isinstance(self.fn, Collation):
+            return batcher if batcher.wrapper_class in (DataChunk, list) else None
+        return None
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        if (batcher := self._batcher) is not None and batcher.inputs[0]._tabular:
+            return Seeking(self, run, state, max(1, _TABLE_ROWS // batcher.batch_size))
+        return super()._open(run, state)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        if (batcher := self._batcher) is None:
             return super()._fetch(positions, run)
-        assert isinstance(batcher, Batcher)
-        return self._fused(batcher.inputs[0], *batcher.rows(positions, run), run)
+        parts = (batcher.rows(part, run) for part in portions(self, positions, batcher.batch_size))
+        return chain.from_iterable(self._fused(batcher.inputs[0], *part, run) for part in parts)
 
     def _fused(self, source: Operator, rows: Indices, sizes: list[int], run: Run) -> Iterator[Any]:
-        """Batch and collate at once: by column if possible, else copying each sample as it comes."""
+        """Batch and collate at once: by column if possible, else copying samples as they come."""
         done = first = 0
         if (table := table_of(source, rows, run)) is not None:
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from feedline._pipes.base import functional_datapipe
@@ -13,6 +14,7 @@ from feedline._pipes.file_base import Unpacking
 from feedline._pipes.mapping import table_of
 from feedline._pipes.operator import Indices
 from feedline._pipes.run import Run
+from feedline._pipes.sources import portions
 
 if TYPE_CHECKING:
     from feedline.frame import DataFrame
@@ -63,7 +65,8 @@ class DataFrameMaker(Batcher):
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
         if not self.inputs[0]._tabular:
             return super()._fetch(positions, run)
-        return self._by_column(positions, run)
+        parts = portions(self, positions, self.batch_size)
+        return chain.from_iterable(self._by_column(part, run) for part in parts)
 
     def _by_column(self, positions: Indices, run: Run) -> Iterator[Any]:
         from feedline.frame._arrays import as_if_from_python

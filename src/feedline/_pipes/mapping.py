@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from feedline._pipes.concurrent import Overlapping
 from feedline._pipes.cursor import Cursor, State
 from feedline._pipes.operator import Indices, Operator, Seeking, Stateless
 from feedline._pipes.run import SKIPPED, Run
+from feedline._pipes.sources import portions
 from feedline._random.seeds import derive
 
 if TYPE_CHECKING:
@@ -138,12 +139,16 @@ class Mapper(Calling):
             yield np.random.default_rng(derive(*sample[:2], number, repeats))
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        if not self._tabular:
+            return super()._fetch(positions, run)
+        return chain.from_iterable(self._rows(part, run) for part in portions(self, positions))
+
+    def _rows(self, positions: Indices, run: Run) -> Iterator[Any]:
         if (table := table_of(self, positions, run)) is None:
-            yield from super()._fetch(positions, run)
-            return
+            return super()._fetch(positions, run)
         assert run.trace.trail is not None
         source, keys, _ = run.trace.trail
-        yield from run.follow(source, table.to_pylist(), keys)
+        return run.follow(source, table.to_pylist(), keys)
 
     def _table(self, positions: Indices, run: Run) -> pa.Table | None:
         import pyarrow as pa

@@ -6,6 +6,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 _CONTAINERS = (list, tuple, range, np.ndarray)
+_BYTES_AT_ONCE = 4 << 20
 
 
 def pipe(source: Any) -> Pipe[Any]:
@@ -208,7 +210,8 @@ class RowSource(Source):
         indices = run.follow(self, positions.tolist())
         if run.trace.witness is None:
             try:
-                for row, _ in zip(self.rows.read(positions), indices, strict=False):
+                rows = chain.from_iterable(map(self.rows.read, portions(self, positions)))
+                for row, _ in zip(rows, indices, strict=False):
                     yield row
             except Exception:
                 pass  # One at a time, the error comes again with the row that causes it.
@@ -217,6 +220,15 @@ class RowSource(Source):
     def _row(self, index: int) -> dict[str, Any]:
         (row,) = self.rows.read(np.array([index]))
         return row
+
+
+def portions(pipe: Operator, positions: Indices, rows_each: int = 1) -> list[Indices]:
+    """Positions in groups whose rows, from the reader upstream, take little memory together."""
+    while pipe.inputs:
+        pipe = pipe.inputs[0]
+    size = pipe.rows.row_bytes * rows_each if isinstance(pipe, RowSource) else 0
+    count = min(len(positions), -(-len(positions) * size // _BYTES_AT_ONCE))
+    return np.array_split(positions, count) if count > 1 else [positions]
 
 
 class ShardList(Source):

@@ -20,6 +20,8 @@ class Rows(ABC):
 
     #: Whether `table` is worth calling.
     tabular = False
+    #: The mean size of a row, where all rows of one call are in memory together.
+    row_bytes = 0
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -30,6 +30,7 @@ class LineIndex:
         self.marks: Indices = packed[bounds : bounds + 3 * marks].reshape(-1, 3)
         self.notes: Notes = json.loads(packed[bounds + 3 * marks : -2].tobytes())
         self.rows: int = self.notes["rows"]
+        self.size = int(self.bounds[-1])
 
     def line(self, file: File, row: int) -> int:
         """The line on which a record starts."""

@@ -1,6 +1,7 @@
 """Text files as sources: indexed where they can seek, and streamed otherwise."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,10 @@ class LineRows(Rows):
 
     def __init__(self, files: Sequence[File], form: Format) -> None:
         self._files, self._form = files, form
-        notes = [LineIndex(file, form).notes for file in files]
+        found = [(index.notes, index.size) for index in map(LineIndex, files, repeat(form))]
+        notes = [note for note, _ in found]
         self._starts = starts_of(note["rows"] for note in notes)
+        self.row_bytes = sum(size for _, size in found) // max(len(self), 1)
         parsers = form.parsers(files, notes)
         numbers = {parser: number for number, parser in enumerate(dict.fromkeys(parsers))}
         self._parsers = list(numbers)

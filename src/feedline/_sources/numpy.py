@@ -51,6 +51,7 @@ class _Arrays(Rows):
     def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
         self._parts, self._columns = parts, columns
         self._starts = starts_of(map(_length, parts))
+        self.row_bytes = max(map(_row_bytes, parts), default=0)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -40,6 +40,7 @@ class ParquetRows(Rows):
         self._groups = layout.groups
         self._group_starts = starts_of(layout.groups[:, 2])
         self._schema = layout.schema
+        self.row_bytes = int(layout.groups[:, 3].sum()) // max(len(self), 1)
         first, piece, counts, sizes = _plan(layout.groups).T
         cursors = min(max(_OPEN_COLUMNS // max(layout.leaves, 1), 4), 32) if piece.any() else 0
         local = all(file.local for file in files)
