@@ -82,12 +82,13 @@ class Handler(BaseHTTPRequestHandler):
             with suppress(OSError):
                 self.wfile.write(body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def relay(self):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
         try:
-            connection.request(self.command, self.path, headers=dict(self.headers))
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            connection.request(self.command, self.path, body, dict(self.headers))
             response = connection.getresponse()
             headers = {k: v for k, v in response.getheaders() if k != "Connection"}
             return response.status, headers, response.read()

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 from archives import special, tar_bytes, write, zip_bytes
+
 from feedline.datapipes.iter import FileLister, IterableWrapper
 from feedline.datapipes.utils import StreamWrapper, janitor
 

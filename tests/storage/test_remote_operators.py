@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import requests
 from archives import tar_bytes, write, zip_bytes
+from filelock import FileLock
+
 from feedline.datapipes.iter import (
     FSSpecFileLister,
     HttpReader,
@@ -15,7 +17,6 @@ from feedline.datapipes.iter import (
     IterableWrapper,
     OnlineReader,
 )
-from filelock import FileLock
 
 DATA = os.urandom(50_000)
 MEMBERS = [("a.txt", b"1"), ("b.txt", b"2")]

@@ -24,6 +24,9 @@ class Declaring(Operator):
 class Converting(Stateless):
     """One output for each item."""
 
+    def __len__(self) -> int:
+        return len(self.datapipe)  # Which may be a declared one.
+
     def _convert(self, item: Any) -> Any:
         raise NotImplementedError
 

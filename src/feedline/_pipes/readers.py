@@ -22,14 +22,15 @@ def read_files(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
     from feedline._sources.storage import find_files
     from feedline._sources.whole_files import FileRows
 
-    return from_source(FileRows(find_files(paths, **storage_options)))
+    return from_source(FileRows(find_files(paths, **storage_options)), "read_files")
 
 
 def read_images(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
     """One row per image: `image`, the encoded bytes, and `label`, the index of its class.
 
     The classes of a folder are its subfolders in sorted order, as in torchvision's `ImageFolder`.
-    Where a glob or a list names the images, the class is the folder that holds each.
+    Where a glob or a list names the images, the class is the folder that holds each. The pipe
+    that is returned lists their names as `classes`.
 
     Args:
         paths: A path, folder, glob, `{000..127}` range, URL or a list of these.
@@ -37,7 +38,10 @@ def read_images(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
     """
     from feedline._sources.whole_files import ImageRows
 
-    return from_source(ImageRows(paths, **storage_options))
+    rows = ImageRows(paths, **storage_options)
+    photos = from_source(rows, "read_images")
+    vars(photos)["classes"] = rows.classes
+    return photos
 
 
 def read_tar(
@@ -57,4 +61,4 @@ def read_tar(
     """
     from feedline._sources.tar import tar_source
 
-    return from_source(tar_source(paths, key, **storage_options))
+    return from_source(tar_source(paths, key, **storage_options), "read_tar")

@@ -50,12 +50,11 @@ class HttpReader(Converting):
     ) -> None:
         super().__init__(source_datapipe)
         Remote.check_options(kwargs, "HTTP")
-        self._remote = Remote(**kwargs, **({} if timeout is None else {"timeout": timeout}))
+        if timeout is not None:
+            kwargs["timeout"] = timeout
+        self._remote = Remote(**kwargs)
         self.skip_on_error = skip_on_error
         self._one_to_one = not skip_on_error  # type: ignore[misc]
-
-    def __len__(self) -> int:
-        return len(self.datapipe)
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         if self.skip_on_error:

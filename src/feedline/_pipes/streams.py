@@ -7,7 +7,9 @@ import io
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from tarfile import TarFile
 from typing import Any, ClassVar, Self
+from zipfile import ZipFile
 
 from feedline._sources.urls import redact
 
@@ -144,20 +146,24 @@ class StreamWrapper:
         return f"StreamWrapper<{label}{redact(file)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._open is None and not isinstance(self._file, io.IOBase):
+            if isinstance(self._file, TarFile | ZipFile):
+                raise TypeError(
+                    f"Cannot pickle the archive {self!r}. Use load_from_tar or load_from_zip, "
+                    "whose members can be pickled."
+                )
+            if isinstance(self._file, StreamWrapper) or not hasattr(self._file, "readline"):
+                return StreamWrapper, (self._file, None, self.name)
         return _restore, (None if self.closed else self._unread(), self.name)
 
     def _unread(self) -> bytes | str:
         """The rest of the content, which stays readable here too."""
+        content: bytes | str
         if self._open is not None:
             with self._open() as file:
-                content: bytes | str = file.read()
+                content = file.read()
             return content
         file = self._file
-        if not isinstance(file, io.IOBase) and not hasattr(file, "readline"):
-            raise TypeError(
-                f"Cannot pickle {self!r}, which is no file. For an archive, use load_from_tar or "
-                "load_from_zip, whose members can be pickled."
-            )
         position = file.tell() if not isinstance(file, io.TextIOBase) and seekable(file) else None
         content = file.read()
         if position is not None:

@@ -32,7 +32,7 @@ def open_for_writing(path: str, mode: str) -> IO[Any]:
 
 @contextmanager
 def writing(path: str, mode: str) -> Iterator[IO[Any]]:
-    """Open a file, making its folder. Unless it is appended to, it appears only once it is whole."""
+    """Open a file, making its folder. Unless it is appended to, it appears only when whole."""
     path = os.path.realpath(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     replaceable = "w" in mode and (os.path.isfile(path) or not os.path.exists(path))

@@ -45,7 +45,8 @@ class Jpeg:
     restart: int  # units between restart markers, or 0 if decoding must start at the top
 
     def read(self, box: Box, shrink: int) -> Patch:
-        """The pixels of a box, at 1/`shrink` of their size."""
+        """The pixels of a box, shrunk by at most `shrink`."""
+        shrink = _pillow.safe_shrink(shrink, self.unit)
         x, y, width, height = (value / shrink for value in box)
         left, right = covering(x, width, _CHROMA_REACH, -(-self.width // shrink))
         top, bottom = covering(y, height, _CHROMA_REACH, -(-self.height // shrink))

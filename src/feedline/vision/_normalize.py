@@ -25,8 +25,8 @@ class Normalize(torch.nn.Module):
             raise ValueError(f"std must not be 0, got {std!r}.")
         self.mean, self.std = tuple(means.tolist()), tuple(stds.tolist())
         # Not buffers, which model.half() would round and DistributedDataParallel would broadcast.
-        terms = torch.broadcast_tensors(1 / stds, 1 / (255 * stds), -means / stds)
-        self._terms = torch.stack(terms)[..., None, None]
+        terms = 1 / stds, 1 / (255 * stds), -means / stds
+        self._terms = torch.stack([term.expand_as(terms[-1]) for term in terms])[..., None, None]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         """The normalized images, in a new tensor."""

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 ImageLike: TypeAlias = "bytes | bytearray | memoryview | torch.Tensor | Pixels | Image"
 
+_CURES: dict[type, str] = {
+    dict: 'Name the column, as in .map(transform, input_col="image").',
+    tuple: "Name the position, as in .map(transform, input_col=0).",
+}
+
 
 class Picture(Protocol):
     """An image as it is stored, before its EXIF orientation is applied."""
@@ -57,10 +62,7 @@ def open_picture(image: Any) -> Picture:
         return _from_array(image, channels_first=False)
     if isinstance(image, _pillow.pillow().Image):
         return _from_pillow(image)
-    cure = {
-        dict: 'Name the column, as in .map(transform, input_col="image").',
-        tuple: "Name the position, as in .map(transform, input_col=0).",
-    }.get(type(image), "For a path, read the file first or use feedline.read_images.")
+    cure = _CURES.get(type(image), "For a path, read the file first or use feedline.read_images.")
     raise TypeError(
         "Expected encoded bytes, a PIL image, a CHW tensor or an HWC array, "
         f"got {type(image).__name__}. {cure}"

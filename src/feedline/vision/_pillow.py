@@ -4,7 +4,7 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from feedline.vision._pixels import MAX_PIXELS, Box, Patch, Pixels, check_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.JpegImagePlugin import JpegImageFile
 
 _ORIENTATION = 0x0112
 _PARSE_ERRORS = (OSError, SyntaxError, EOFError, struct.error)
@@ -74,7 +75,7 @@ def to_pixels(image: "Image") -> Pixels:
                 f"An image of mode {image.mode} has no agreed black and white. "
                 "Scale it to 8 or 16 bits first."
             )
-        return (deep >> 8).astype(np.uint8)[..., None]
+        return np.asarray(deep[..., None] >> 8, np.uint8)
     if image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")  # Pillow warns on the direct way
     if image.mode not in ("L", "RGB"):
@@ -96,17 +97,24 @@ def exif_orientation(source: "bytes | Image") -> int:
     return int(value) if value in range(1, 9) else 1
 
 
+def safe_shrink(shrink: int, unit: tuple[int, int]) -> int:
+    """At 1/8, libjpeg does not interpolate colour that is subsampled along one axis only."""
+    return shrink if unit[0] == unit[1] else min(shrink, 4)
+
+
 class LazyJpeg:
     """A JPEG that Pillow decodes whole, once the scale is known."""
 
     def __init__(self, data: bytes) -> None:
-        self._image = open_image(data)
+        self._image = cast("JpegImageFile", open_image(data))
         self.width, self.height = self._image.size
         self.orientation = exif_orientation(self._image)
         check_size(self.width, self.height)
 
     def read(self, box: Box, shrink: int) -> Patch:
         """All the pixels, shrunk by at most `shrink`."""
+        luma = self._image.layer[0] if self._image.layer else (1, 1, 1, 0)
+        shrink = min(safe_shrink(shrink, luma[1:3]), self.width, self.height)
         draft = self._image.draft(None, (self.width // shrink, self.height // shrink))
         shrink = round(self.width / draft[1][2]) if draft else 1
         return Patch(to_pixels(self._image), shrink=shrink)

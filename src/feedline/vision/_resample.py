@@ -2,8 +2,8 @@
 
 Antialiased bilinear resizing weighs pixels by a triangle as wide as the step between outputs.
 That triangle is a short blur followed by plain bilinear sampling: exactly for whole steps, and
-closely between them. OpenCV does the pair in half the time of any one-pass resizer, and its
-sampling takes fractional boxes, flips and quarter turns for free.
+closely between them. On planes, OpenCV does the pair in under half the time of any one-pass
+resizer, and its sampling takes the fractional boxes that a shrunk JPEG needs.
 """
 
 import math
@@ -32,8 +32,9 @@ _ORIENTATIONS = {
 # Blurs are tabulated by variance in these steps. A fainter one than the first is left out.
 _VARIANCE_STEP = 1 / 64
 _FAINTEST = 3
+_NO_BLUR = np.array((0, 1, 0), np.float32)  # OpenCV takes twice as long with a single tap.
 
-_blurred, _sampled = Scratch(), Scratch()
+_blurred, _planes = Scratch(), Scratch()
 
 
 @cache
@@ -78,9 +79,6 @@ def resample(
     A JPEG is decoded at the smallest scale that leaves `headroom` pixels for each output pixel.
     """
     check_size(out_width, out_height)
-    out = np.empty((3, out_height, out_width), np.uint8)
-
-    # From here on, x and y are the axes of the stored image.
     x, y, width, height = box
     swap, mirror_x, mirror_y = _ORIENTATIONS[picture.orientation]
     if swap:
@@ -89,8 +87,26 @@ def resample(
         x = picture.width - x - width
     if mirror_y:
         y = picture.height - y - height
-    mirror_x, mirror_y = mirror_x ^ (flip and not swap), mirror_y ^ (flip and swap)
+    out = np.empty((3, out_height, out_width), np.uint8)
+    _sample(picture, (x, y, width, height), headroom, out)
 
+    # Turning the result is cheap. Sampling backwards would take twice as long.
+    cv2 = _opencv()
+    if mirror_x ^ (flip and not swap):
+        rows = out.reshape(-1, out_width)
+        cv2.flip(rows, 1, rows)
+    if mirror_y ^ (flip and swap):
+        for plane in out:
+            cv2.flip(plane, 0, plane)
+    if swap:
+        out = np.stack([cv2.transpose(plane) for plane in out])
+    return torch.from_numpy(out)
+
+
+def _sample(picture: Picture, box: Box, headroom: int, out: Pixels) -> None:
+    """Fill `out` from a box of the picture as it is stored."""
+    x, y, width, height = box
+    _, out_height, out_width = out.shape
     step_x, step_y = width / out_width, height / out_height
     # The other eighths have no SIMD code, and decode more slowly than the full size.
     spare = min(step_x, step_y) / headroom
@@ -98,43 +114,40 @@ def resample(
     reach = max(step_x, step_y) / 2 + shrink
     around = (x - reach, y - reach, width + 2 * reach, height + 2 * reach)
     pixels, left, top, shrink = picture.read(around, shrink)
+
     x, y, step_x, step_y = x / shrink - left, y / shrink - top, step_x / shrink, step_y / shrink
+    if step_x == step_y == 1 and not (x % 1 or y % 1):
+        _copy(pixels[int(y) : int(y) + out_height, int(x) : int(x) + out_width], out)
+        return
     left, right = covering(x, width / shrink, step_x / 2 + 1, pixels.shape[1])
     top, bottom = covering(y, height / shrink, step_y / 2 + 1, pixels.shape[0])
-    pixels, x, y = pixels[top:bottom, left:right], x - left, y - top
-
-    if step_x == step_y == 1 and not (x % 1 or y % 1 or swap or mirror_x or mirror_y):
-        pixels = pixels[int(y) : int(y) + out_height, int(x) : int(x) + out_width]
-        _copy(pixels, out)
-        return torch.from_numpy(out)
+    layers, x, y = _layers(pixels[top:bottom, left:right]), x - left, y - top
 
     # Averaging blocks first keeps the blur short, whatever the step.
-    block_x, block_y = max(int(step_x / 3), 1), max(int(step_y / 3), 1)
+    block_x, block_y = int(step_x / 3) or 1, int(step_y / 3) or 1
     x, y, step_x, step_y = x / block_x, y / block_y, step_x / block_x, step_y / block_y
     blur_x, blur_y = _blur(step_x, shrink * block_x), _blur(step_y, shrink * block_y)
-    stride_x, first_x = _samples(x, step_x, out_width, mirror_x)
-    stride_y, first_y = _samples(y, step_y, out_height, mirror_y)
-    if swap:
-        matrix = np.array(((0, stride_x, first_x), (stride_y, 0, first_y)))
-    else:
-        matrix = np.array(((stride_x, 0, first_x), (0, stride_y, first_y)))
+    # OpenCV puts the centres of pixels at whole coordinates.
+    matrix = np.array(((step_x, 0, x + (step_x - 1) / 2), (0, step_y, y + (step_y - 1) / 2)))
 
     cv2 = _opencv()
-    size, flags = (out.shape[2], out.shape[1]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    layers = _layers(pixels)
-    for channel, layer in enumerate(layers):
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    filled = 0
+    for layer in layers:
         if block_x > 1 or block_y > 1:
             layer = cv2.resize(layer, None, None, 1 / block_x, 1 / block_y, cv2.INTER_AREA)
-        if len(blur_x) > 1 or len(blur_y) > 1:
+        if blur_x is not _NO_BLUR or blur_y is not _NO_BLUR:
             target = _blurred.take(layer.shape)
             layer = cv2.sepFilter2D(layer, -1, blur_x, blur_y, target, None, 0, cv2.BORDER_REFLECT)
-        target = out[channel] if layer.ndim == 2 else _sampled.take((*out.shape[1:], 3))
-        cv2.warpAffine(layer, matrix, size, target, flags, cv2.BORDER_REPLICATE)
-    if target.ndim == 3:
-        _copy(target, out)
-    elif len(layers) == 1:
+        planes = [layer]
+        if layer.ndim == 3:  # three planes are sampled faster than one interleaved image
+            planes = cv2.split(layer, tuple(_planes.take((3, *layer.shape[:2]))))
+        for plane in planes:
+            target = out[filled]
+            cv2.warpAffine(plane, matrix, target.shape[::-1], target, flags, cv2.BORDER_REPLICATE)
+            filled += 1
+    if filled == 1:
         out[1:] = out[0]
-    return torch.from_numpy(out)
 
 
 def _layers(pixels: Pixels) -> list[Pixels]:
@@ -156,13 +169,6 @@ def _copy(pixels: Pixels, out: Pixels) -> None:
         out[:] = pixels.transpose(2, 0, 1)
 
 
-def _samples(start: float, step: float, count: int, mirror: bool) -> tuple[float, float]:
-    """The stride between outputs and the place of the first, with pixel centres at integers."""
-    if mirror:
-        return -step, start + (count - 0.5) * step - 0.5
-    return step, start + 0.5 * step - 0.5
-
-
 def _blur(step: float, averaged: int) -> NDArray[np.float32]:
     """The blur still missing from pixels that are each the mean of `averaged` original ones."""
     variance = (step * step - 1) / 6 - (1 - 1 / averaged**2) / 12
@@ -174,7 +180,7 @@ def _blur(step: float, averaged: int) -> NDArray[np.float32]:
 def _kernel(level: int) -> NDArray[np.float32]:
     """The blend of two whole-step triangles that has the given variance."""
     if not level:
-        return np.ones(1, np.float32)
+        return _NO_BLUR
     square = 6 * level * _VARIANCE_STEP + 1  # a triangle of step n has variance (n * n - 1) / 6
     narrow = math.ceil(math.sqrt(square)) - 1
     share = (square - narrow**2) / (2 * narrow + 1)
