@@ -28,11 +28,19 @@ from feedline._collate import collate, default_collate, default_collate_fn_map, 
 from feedline._packed import PackedList
 from feedline._pipes import interpreter as _interpreter  # noqa: F401
 from feedline._pipes.base import DataChunk, MapDataPipe, Pipe, functional_datapipe
+from feedline._pipes.mixing import mix
 from feedline._pipes.readers import read_files, read_images, read_tar
 from feedline._pipes.sharding import SHARDING_PRIORITIES
 from feedline._pipes.sources import pipe
 from feedline._pipes.streams import StreamWrapper
 from feedline._pipes.tables import read_csv, read_jsonl, read_numpy, read_parquet, read_text
+from feedline._pipes.validation import (
+    argument_validation,
+    guaranteed_datapipes_determinism,
+    non_deterministic,
+    runtime_validation,
+    runtime_validation_disabled,
+)
 
 if TYPE_CHECKING:
     from feedline import dataloader2, frame, text, vision  # noqa: F401
@@ -61,6 +69,7 @@ __all__ = [
     "SubsetRandomSampler",
     "TensorDataset",
     "_DatasetKind",
+    "argument_validation",
     "collate",
     "datapipes",
     "default_collate",
@@ -68,6 +77,9 @@ __all__ = [
     "default_convert",
     "functional_datapipe",
     "get_worker_info",
+    "guaranteed_datapipes_determinism",
+    "mix",
+    "non_deterministic",
     "pipe",
     "random_split",
     "read_csv",
@@ -78,6 +90,8 @@ __all__ = [
     "read_parquet",
     "read_tar",
     "read_text",
+    "runtime_validation",
+    "runtime_validation_disabled",
 ]
 
 

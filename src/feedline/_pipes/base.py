@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from torch.utils.data import DataChunk, Dataset, IterableDataset
@@ -96,7 +97,15 @@ class MapDataPipe(_Chainable, Dataset[T_co]):
     functions: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     def __iter__(self) -> Iterator[T_co]:
-        return (self[index] for index in range(len(self)))  # type: ignore[arg-type]
+        try:
+            length: int | None = len(self)  # type: ignore[arg-type]
+        except TypeError:
+            length = None
+        try:
+            yield from map(self.__getitem__, count() if length is None else range(length))
+        except IndexError:
+            if length is not None:  # Without a length, this error marks the end.
+                raise
 
 
 class functional_datapipe:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,8 +29,8 @@ class Tagged(NamedTuple):
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[Submit]:
-    pool = ThreadPoolExecutor(count, thread_name_prefix="feedline-map")
+def _threads(count: int, **options: Any) -> Iterator[Submit]:
+    pool = ThreadPoolExecutor(count, **{"thread_name_prefix": "feedline-map", **options})
     try:
         yield pool.submit
     finally:
@@ -87,9 +87,8 @@ class Overlapping(Cursor):
 
     def _results(self, mapper: Mapper, run: Run) -> Iterator[Any]:
         count = mapper.concurrency or 1
-        executor: AbstractContextManager[Submit] = (_event_loop if mapper.is_async else _threads)(
-            count
-        )
+        most, options = mapper.scheduled_tasks or 4 * count, mapper.threadpool_kwargs or {}
+        executor = _event_loop(count) if mapper.is_async else _threads(count, **options)
         write = writing(mapper.input_col, mapper.output_col)
         # Its own trace, since the input has moved on to other samples when a result arrives.
         own = Run(run.terms, run.host, Trace(failures=run.trace.failures))
@@ -100,7 +99,7 @@ class Overlapping(Cursor):
             while True:
                 try:
                     # More than `count` wait in line, so that one slow call idles no thread.
-                    while len(window) < 4 * count and (call := next(calls, None)):
+                    while len(window) < most and (call := next(calls, None)):
                         window.append(call)
                         if len(window) > count + 1 and window[0][0].done():
                             break

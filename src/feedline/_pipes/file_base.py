@@ -15,6 +15,9 @@ class Declaring(Operator):
 
     length = -1
 
+    def _length(self, run: Run) -> int | None:
+        return self.length if run.terms.declared and self.length >= 0 else super()._length(run)
+
     def __len__(self) -> int:
         if self.length < 0:
             raise TypeError(f"{type(self).__name__} instance doesn't have valid length")

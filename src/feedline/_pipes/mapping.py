@@ -52,6 +52,9 @@ class Mapper(Calling):
 
     #: Set by the planner, to keep concurrent calls in flight across batches.
     _streamed = False
+    #: Set by `threadpool_map`: the most calls in line, and options for the pool.
+    scheduled_tasks: int | None = None
+    threadpool_kwargs: dict[str, Any] | None = None
 
     def __init__(
         self,

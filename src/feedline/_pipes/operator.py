@@ -49,6 +49,8 @@ class Operator(Pipe[Any]):
     _number = 0
     #: Set by `split`: whether a sharding point is upstream.
     _private = False
+    #: Set by `random_split` on what precedes it: the seed for every pass.
+    _fixed_seed: int | None = None
 
     def __init__(self, *inputs: Any) -> None:
         self.inputs: tuple[Operator, ...] = inputs
@@ -161,7 +163,7 @@ class Operator(Pipe[Any]):
     __iter__.interprets = True  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
-        length = self._as_prepared()._length(Run(Terms()))
+        length = self._as_prepared()._length(Run(Terms(declared=True)))
         if length is None or length >= ENDLESS:
             raise TypeError(f"{type(self).__name__} instance doesn't have valid length")
         return length

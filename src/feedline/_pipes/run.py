@@ -55,6 +55,8 @@ class Terms(NamedTuple):
     #: The number of readers that a block-wise shuffle was laid out for.
     readers: int = 1
     skip: bool = False
+    #: Whether a length that is only declared will do, as it does for `len`.
+    declared: bool = False
 
 
 class Failure(NamedTuple):
@@ -132,6 +134,8 @@ class Run:
 
     def seed_of(self, operator: Operator) -> int:
         """An operator's seed: equal in all shares upstream of a sharding point, else private."""
+        if operator._fixed_seed is not None:
+            return operator._fixed_seed
         terms = self.terms
         key = [terms.seed, operator._number, *terms.passes]
         if operator._private and (terms.rank.part or terms.lane.part or terms.starts):

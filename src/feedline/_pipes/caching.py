@@ -1,0 +1,204 @@
+"""`in_memory_cache`: items computed once, for all workers and epochs."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from feedline._pipes.base import functional_datapipe
+from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.graph import rebuilt, walk
+from feedline._pipes.holding import fetch_apart
+from feedline._pipes.operator import ENDLESS, Indices, Operator, Reindex, Seeking, Stateless
+from feedline._pipes.run import SKIPPED, Run
+from feedline._pipes.sharding import ShardingPoint
+from feedline._pipes.shuffling import Seeded
+from feedline._pipes.store import Store
+from feedline._random.seeds import derive
+
+
+@functional_datapipe("in_memory_cache")
+class InMemoryCacheHolder(Operator):
+    """Compute each item once, and keep one copy of it for all workers and epochs.
+
+    `size` is the budget in MB, by default a third of the free memory. On an indexed pipe, what
+    does not fit is computed again, and a shuffle before the cache still changes with the epoch.
+    A stream is replayed as it first came, if all of it fits.
+    """
+
+    #: Tells apart what one cache holds for different forms of its input.
+    _space = 0
+
+    def __init__(self, source_dp: Any, size: float | None = None) -> None:
+        if size is not None and size < 0:
+            raise ValueError(f"size is a budget in MB, so it cannot be {size}.")
+        super().__init__(source_dp)
+        self.size, self._store = size, Store(size)
+
+    def _prepared(self) -> Operator:
+        source = self.inputs[0]
+        if source._indexed and any(map(_reorders, walk(_route(source)[-1]))):
+            # Its items, such as batches of shuffled samples, are different ones in each epoch.
+            if len(source.inputs) == 1:
+                return rebuilt(source, rebuilt(self, *source.inputs)._prepared())
+            warnings.warn(
+                f"in_memory_cache() keeps nothing after {source._label} of shuffled or sharded "
+                "pipes. Cache each of them before they are combined.",
+                stacklevel=2,
+            )
+            return source
+        nodes = walk(_route(source)[-1] if source._indexed else source)
+        shape = [(type(node).__name__, node._settings) for node in nodes]
+        calls = sum(isinstance(node, Stateless) for node in walk(source))
+        self._space = derive(zlib.crc32(repr(shape).encode()), calls)
+        return self
+
+    @property
+    def _indexed(self) -> bool:
+        return self.inputs[0]._indexed
+
+    @property
+    def _distributes(self) -> bool:
+        return not self._indexed
+
+    def _length(self, run: Run) -> int | None:
+        if self._indexed:
+            return self.inputs[0]._length(run)
+        inner = _timeless(run)
+        if (length := self.inputs[0]._length(inner)) is None and run.terms.declared:
+            return (self._recorded(inner) or (0, None))[1]
+        return length
+
+    def __len__(self) -> int:
+        try:
+            return super().__len__()
+        except TypeError as error:
+            raise TypeError(f"{error} until the cache is loaded.") from None
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        return Seeking(self, run, state) if self._indexed else _Recording(self, run, state)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        source, store, space, trace = self.inputs[0], self._store, self._space, run.trace
+        if trace.witness is not None:  # The search for a sample that crashes needs them all read.
+            yield from run.fetch(source, positions)
+            return
+        *steps, origin = _route(source)
+        places = positions
+        for step in steps:
+            places = step._positions(places, run) if isinstance(step, Reindex) else places
+        keys = places.tolist()
+        entries = [store.find(space, key) for key in keys]
+        computed = fetch_apart(source, positions[[entry is None for entry in entries]], run)
+        trail = origin, keys, iter(keys)
+        for key, entry in zip(trail[2], entries, strict=True):
+            if entry is not None:
+                item = store.load(entry)
+            elif (item := next(computed)) is not SKIPPED:
+                store.put(space, key, item)
+            trace.trail = trail  # The same for a hit and a miss, and so are the draws after it.
+            yield item
+
+    def _shelf(self, run: Run) -> int:
+        """The space that names the recording of this share of a stream."""
+        terms = run.terms
+        shares = (*terms.rank, *terms.lane) if self._private else ()
+        return derive(self._space, run.host is None, terms.skip, *shares)
+
+    def _recorded(self, run: Run) -> tuple[int, int] | None:
+        """The space and length of a whole pass over this share of a stream."""
+        entry = self._store.find(self._shelf(run), 0)
+        return entry and self._store.load(entry)
+
+
+def _route(pipe: Operator) -> list[Operator]:
+    """An indexed pipe and its inputs, up to the one whose positions identify its samples."""
+    passes_on = isinstance(pipe, Reindex | Stateless | InMemoryCacheHolder)
+    return [pipe, *_route(pipe.inputs[0])] if passes_on else [pipe]
+
+
+def _reorders(pipe: Operator) -> bool:
+    return isinstance(pipe, Seeded | ShardingPoint)
+
+
+def _timeless(run: Run) -> Run:
+    """The terms for a cached stream, which must be the same whenever it has to be computed."""
+    passes = list(run.terms.passes)
+
+    def inside(marks: Reach | None) -> Reach | None:
+        """Marks as seen from within this pass of the cycles downstream."""
+        if marks is None:
+            return None
+        depth = len(passes)
+        return {
+            point: (at[depth:] if list(at[:depth]) == passes else (ENDLESS,), *rest)
+            for point, (at, *rest) in marks.items()
+            if list(at[:depth]) >= passes
+        }
+
+    starts, stops = inside(run.terms.starts) or None, inside(run.terms.stops)
+    return run.but(seed=0, epoch=0, passes=(), starts=starts, stops=stops)
+
+
+class _Recording(Cursor):
+    """Replays a stream's recording, or reads the stream and tries to make one."""
+
+    def __init__(self, cache: InMemoryCacheHolder, run: Run, state: State) -> None:
+        self._cache, self._run, self._passes = cache, _timeless(run), run.terms.passes
+        self._position, at = state or (0, None)
+        self._tracks = cache._private and run.host is not None
+        self._reach: Reach = {}
+        whole = not (self._run.terms.starts or self._run.terms.stops is not None)
+        #: Whether the input is where this cursor is.
+        self._in_step = False
+        if whole and (recorded := cache._recorded(self._run)):
+            self.items = self._replayed(*recorded)
+        else:
+            self.inputs = (cache.inputs[0]._open(self._run, at),)
+            self._in_step = at is not None or not self._position
+            self.items = self._read(record=whole and at is None)
+
+    def state(self) -> State:
+        return self._position, self.inputs[0].state() if self._in_step else None
+
+    def reach(self) -> Reach:
+        reach = self.inputs[0].reach() if self.inputs else self._reach
+        return {point: ((*self._passes, *at), *rest) for point, (at, *rest) in reach.items()}
+
+    def _replayed(self, space: int, length: int) -> Iterator[Any]:
+        store = self._cache._store
+        for position in range(self._position, length):
+            entry = store.find(space, position)
+            assert entry is not None
+            item, self._reach = store.load(entry)
+            self._position = position + 1
+            yield item
+
+    def _read(self, record: bool) -> Iterator[Any]:
+        items = self._kept() if record else self.inputs[0].items
+        for item in islice(items, 0 if self._in_step else self._position, None):
+            self._position, self._in_step = self._position + 1, True
+            yield item
+
+    def _kept(self) -> Iterator[Any]:
+        # A space of its own, so that a pass that is abandoned or concurrent cannot mix with it.
+        source, store, space, count = self.inputs[0], self._cache._store, secrets.randbits(62), 0
+        fits = True
+        for count, item in enumerate(source.items, 1):
+            if fits and not store.put(
+                space, count - 1, (item, (self._tracks and source.reach()) or {})
+            ):
+                fits = False
+                warnings.warn(
+                    "in_memory_cache() cannot keep this stream, which is over its budget or has an "
+                    "item that cannot be pickled, so each pass will compute it. Raise size, or "
+                    "cache an indexed pipe, of which a part can be kept.",
+                    stacklevel=2,
+                )
+            yield item
+        if fits:
+            store.put(self._cache._shelf(self._run), 0, (space, count))

@@ -1,0 +1,121 @@
+"""Reading ahead on a thread: `prefetch` and `pin_memory`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from feedline._collate import pin
+from feedline._pipes.base import functional_datapipe
+from feedline._pipes.counting import Passing
+from feedline._pipes.cursor import Cursor, Progress, State
+from feedline._pipes.holding import END, positive
+from feedline._pipes.operator import Operator
+from feedline._pipes.run import Run, blame
+
+
+def pin_memory_fn(data: Any, device: Any = None) -> Any:
+    """Pin the tensors in an item, also inside containers and dataclasses."""
+    return pin(data, device)
+
+
+def _ahead(start: Callable[[Run], Cursor], run: Run, depth: int) -> Cursor:
+    """A cursor for plain iteration that reads another on a thread, up to `depth` items ahead."""
+    own, cursor = Run(run.terms), Cursor()
+    own.shared = run.shared
+    source = start(own)
+    ready: SimpleQueue[Any] = SimpleQueue()
+    #: Each entry lets the thread read one item.
+    tickets: SimpleQueue[None] = SimpleQueue()
+    stopped = threading.Event()
+
+    def produce() -> None:
+        trace, failure = own.trace, None
+        try:
+            while (tickets.get() or not stopped.is_set()) and (
+                item := next(source.items, END)
+            ) is not END:
+                ready.put((item, trace.trail and (trace.trail[0], [trace.key()], iter(()))))
+        except BaseException as error:
+            failure = error
+        finally:
+            ready.put((END, failure))
+            source.close()
+
+    def consume() -> Iterator[Any]:
+        for _ in range(depth):
+            tickets.put(None)
+        threading.Thread(target=produce, name="feedline-prefetch", daemon=True).start()
+        try:
+            while (entry := ready.get())[0] is not END:
+                tickets.put(None)
+                run.trace.trail = entry[1]
+                yield entry[0]
+            if entry[1] is not None:
+                raise entry[1]
+        finally:
+            stopped.set()
+            tickets.put(None)
+
+    cursor.items = consume()
+    return cursor
+
+
+@functional_datapipe("prefetch")
+class Prefetcher(Passing):
+    """Read up to `buffer_size` items ahead on a thread. A loader reads ahead by itself instead."""
+
+    def __init__(self, source_datapipe: Any, buffer_size: int = 10) -> None:
+        super().__init__(source_datapipe)
+        self.buffer_size = positive("buffer_size", buffer_size)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        if run.host is not None:
+            return super()._open(run, state)
+        return _ahead(lambda own: self.inputs[0]._open(own, None), run, self.buffer_size)
+
+
+@functional_datapipe("pin_memory")
+class PinMemory(Operator):
+    """Move each item to pinned memory with `pin_memory_fn(item, device)`, in the main process."""
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        device: Any = None,
+        pin_memory_fn: Callable[[Any, Any], Any] = pin_memory_fn,
+    ) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError("``pin_memory`` can only be used when CUDA is available.")
+        super().__init__(source_datapipe)
+        self.device = torch.cuda.current_device() if device is None else device
+        self.pin_memory_fn = pin_memory_fn
+
+    def is_replicable(self) -> bool:
+        return False
+
+    @property
+    def _distributes(self) -> bool:
+        return True
+
+    def _length(self, run: Run) -> int | None:
+        return self.inputs[0]._length(run)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        if run.host is not None:
+            return super()._open(run, state)
+        return _ahead(lambda own: Operator._open(self, own, None), run, 2)
+
+    def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
+        for item in inputs[0]:
+            try:
+                # A new thread would otherwise start a context on device 0.
+                with torch.cuda.device(self.device):
+                    pinned = self.pin_memory_fn(item, self.device)
+            except Exception as error:
+                raise blame(error, self._label, run.trace.sample())  # noqa: B904
+            yield pinned
