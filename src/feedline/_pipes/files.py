@@ -76,6 +76,7 @@ class FileLister(Naming):
     ) -> None:
         super().__init__(roots(root))
         self.masks, self.recursive, self.abspath, self.length = masks, recursive, abspath, length
+        self.non_deterministic = non_deterministic
 
     @property
     def _settings(self) -> tuple[Any, ...]:

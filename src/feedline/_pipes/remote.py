@@ -53,7 +53,7 @@ class HttpReader(Converting):
         if timeout is not None:
             kwargs["timeout"] = timeout
         self._remote = Remote(**kwargs)
-        self.skip_on_error = skip_on_error
+        self.timeout, self.skip_on_error = timeout, skip_on_error
         self._one_to_one = not skip_on_error  # type: ignore[misc]
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
@@ -153,16 +153,16 @@ class FSSpecFileOpener(Converting):
         super().__init__(source_datapipe)
         check_read_mode(mode, None)
         self.mode, self._remote = "rb" if "b" in mode else "r", Remote(**kwargs)
-        self._for_open = dict(kwargs_for_open or {})
+        self.kwargs_for_open = dict(kwargs_for_open or {})
         if self.mode == "r":
-            self._for_open["encoding"] = text_codec(self._for_open.get("encoding"))
+            self.kwargs_for_open["encoding"] = text_codec(self.kwargs_for_open.get("encoding"))
 
     def _convert(self, item: Any) -> tuple[str, StreamWrapper]:
         url = as_path(item)
-        if self._for_open.keys() - _TEXT_OPTIONS:
-            opener = partial(self._remote.filesystems.open, url, self.mode, **self._for_open)
+        if self.kwargs_for_open.keys() - _TEXT_OPTIONS:
+            opener = partial(self._remote.filesystems.open, url, self.mode, **self.kwargs_for_open)
             return url, StreamWrapper(self._remote.attempts(url).run(opener), name=url)
-        text = self._for_open if self.mode == "r" else {}
+        text = self.kwargs_for_open if self.mode == "r" else {}
         if (path := _local(url)) is not None:
             return url, open_local(path, self.mode, **text)
         stream = self._remote.file(url, self._remote.status(url)).open_raw()
@@ -193,14 +193,18 @@ class FSSpecSaver(Saver):
         super().__init__(source_datapipe, mode, filepath_fn)
         # A stream cannot be sent twice, so retrying is left to the filesystem.
         self._remote = Remote(**{**kwargs, "retries": 0})
-        self._for_open = dict(kwargs_for_open or {})
+        self.kwargs_for_open = dict(kwargs_for_open or {})
 
     def _save(self, path: str, data: Any) -> None:
         if (local := _local(path)) is not None:
-            if not self._for_open:
+            if not self.kwargs_for_open:
                 return super()._save(local, data)
             os.makedirs(os.path.dirname(os.path.abspath(local)), exist_ok=True)
-        options = self._for_open if "b" in self.mode else {"encoding": "utf-8", **self._for_open}
+        options = (
+            self.kwargs_for_open
+            if "b" in self.mode
+            else {"encoding": "utf-8", **self.kwargs_for_open}
+        )
         # Read first: closing an upload after a failed read would publish a part of the file.
         pieces = list(chunks(data))
 
@@ -220,6 +224,7 @@ class HuggingFaceHubReader(Stream):
     def __init__(self, dataset: str, **config_kwargs: Any) -> None:
         require("datasets", "datasets")
         super().__init__(partial(load_dataset, dataset, {"streaming": True, **config_kwargs}))
+        self.dataset, self.config_kwargs = dataset, config_kwargs
 
 
 def load_dataset(name: str, options: dict[str, Any]) -> Any:

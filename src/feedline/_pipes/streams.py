@@ -156,13 +156,11 @@ class StreamWrapper:
                 return StreamWrapper, (self._file, None, self.name)
         return _restore, (None if self.closed else self._unread(), self.name)
 
-    def _unread(self) -> bytes | str:
+    def _unread(self) -> Any:
         """The rest of the content, which stays readable here too."""
-        content: bytes | str
         if self._open is not None:
             with self._open() as file:
-                content = file.read()
-            return content
+                return file.read()
         file = self._file
         position = file.tell() if not isinstance(file, io.TextIOBase) and seekable(file) else None
         content = file.read()

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,6 +29,16 @@ def background(function: Callable[[T], R], item: T) -> Future[R]:
 
     threading.Thread(target=run, name="feedline-read", daemon=True).start()
     return future
+
+
+def started(items: Iterator[T]) -> Iterator[T]:
+    """The same items, of which the first is being fetched from now on."""
+
+    def rest(first: Future[list[T]]) -> Iterator[T]:
+        yield from first.result()
+        yield from items
+
+    return rest(background(lambda items: list(islice(items, 1)), items))
 
 
 def map_ahead(

@@ -57,7 +57,7 @@ def cached_index(file: File, kind: str, build: Build) -> NDArray[Any]:
     with _locked(stem.with_suffix(".lock")):
         if (index := _load(path, stamp)) is not None:
             return index
-        with _progress(file) as progress:
+        with progress_bar(file.name, None if file.compressed else file.size) as progress:
             index = np.asarray(build(progress), order="C")
         if file.version != version:
             raise OSError(f"{file.url} changed while it was read. Wait until it is written.")
@@ -116,8 +116,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _progress(file: File) -> Iterator[Progress]:
-    """Show a bar on a terminal once the work has proved slow."""
+def progress_bar(name: str, size: int | None) -> Iterator[Progress]:
+    """Show a bar of the bytes indexed on a terminal, once the work has proved slow."""
     due = time.monotonic() + _BAR_AFTER if sys.stderr and sys.stderr.isatty() else float("inf")
     bar: Any = None
 
@@ -126,7 +126,7 @@ def _progress(file: File) -> Iterator[Progress]:
         if bar is None and time.monotonic() >= due and _terminal.acquire(blocking=False):
             stack.callback(_terminal.release)
             bar = stack.enter_context(_bar())
-            bar.add_task(f"Indexing {file.name}", total=None if file.compressed else file.size)
+            bar.add_task(f"Indexing {name}", total=size)
         if bar is not None:
             bar.update(bar.task_ids[0], completed=done)
 

@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from feedline._packed import PackedList
+from feedline._sources.ahead import map_ahead
 from feedline._sources.compression import CODECS
 from feedline._sources.file import File, LocalFile
 from feedline._sources.urls import expand, is_url, is_web, redact
@@ -18,10 +19,14 @@ from feedline._sources.urls import expand, is_url, is_web, redact
 if TYPE_CHECKING:
     from feedline._sources.remote import Remote
 
-__all__ = ["File", "Files", "Paths", "find_files"]
+__all__ = ["File", "Files", "Paths", "find_files", "map_files"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+T = TypeVar("T")
+
+_MOST_REMEMBERED = 1 << 16
+_FILES_AT_ONCE = 8
 # Not every leading underscore: cameras name photos like _DSC0001.JPG.
 _LITTER = re.compile(
     r"\.|~\$|(_SUCCESS|_metadata|_common_metadata|_temporary|_delta_log|_(started|committed)_\d+"
@@ -36,6 +41,7 @@ class Files(Sequence[File]):
         self._entries = PackedList(entries)
         self._folder = os.getcwd()
         self._remote = remote
+        self._met: dict[int, File] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -53,7 +59,10 @@ class Files(Sequence[File]):
         if type(entry) is str:
             return LocalFile(entry, self._folder)
         assert self._remote is not None
-        return self._remote.file(*entry)
+        if len(self) > _MOST_REMEMBERED:
+            return self._remote.file(*entry)
+        # A file remembers its size and version, which would take another request to learn.
+        return self._met.setdefault(index, self._remote.file(*entry))
 
     def __repr__(self) -> str:
         return f"Files({len(self):,}, first={self[0].url!r})" if self else "Files(0)"
@@ -62,6 +71,13 @@ class Files(Sequence[File]):
     def all_local(self) -> bool:
         """Whether every file is on this machine."""
         return self._remote is None
+
+
+def map_files(function: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
+    """Like `map`, with several calls in flight if they have to wait for a network."""
+    if all(file.local for file in files):
+        return map(function, files)
+    return map_ahead(function, files, _FILES_AT_ONCE)
 
 
 def find_files(

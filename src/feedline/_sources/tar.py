@@ -4,6 +4,7 @@ import logging
 import marshal
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, Literal
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._sources.base import Indices, Rows, Shards
-from feedline._sources.index import Progress, cached_index
+from feedline._sources.index import Progress, cached_index, progress_bar
 from feedline._sources.storage import File, Files, Paths, find_files
 from feedline._sources.tar_members import HEADER, Member, members
 
@@ -79,8 +80,14 @@ class TarRows(Rows):
 
     def __init__(self, files: Files, key: KeyRule) -> None:
         self._files, self._key = files, key
-        self._indexes = {shard: _Index(file, key) for shard, file in enumerate(files)}
+        self._indexes: dict[int, _Index] = {}
+        ends = list(accumulate(file.size for file in files))
+        with progress_bar(f"{len(files):,} shard(s)", ends[-1]) as progress:
+            for shard, file in enumerate(files):
+                self._indexes[shard] = _Index(file, key)
+                progress(ends[shard])
         self._starts = np.cumsum([0, *(index.count for index in self._indexes.values())])
+        self.row_bytes = ends[-1] // (len(self) or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_indexes": {}}
@@ -90,31 +97,19 @@ class TarRows(Rows):
 
     def locate(self, index: int) -> str:
         shard = int(self._starts.searchsorted(index, "right")) - 1
-        key = self._index(shard).record(index - int(self._starts[shard]))[0]
+        key = self._index(shard).key(index - int(self._starts[shard]))
         return f"{self._files[shard].url}, sample {key!r}"
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
         # File by file and front to back, so that only one file is ever open.
         order = indices.argsort()
-        shards = self._starts.searchsorted(indices[order], "right") - 1
-        numbers = indices[order] - self._starts[shards]
-        rows: list[Any] = [None] * len(indices)
-        current = descriptor = -1
-        try:
-            for at, shard, number in zip(
-                order.tolist(), shards.tolist(), numbers.tolist(), strict=True
-            ):
-                if shard != current:
-                    index = self._indexes.get(shard) or self._index(shard)
-                    previous, descriptor = descriptor, os.open(index.path, _READ_ONLY)
-                    if previous >= 0:
-                        os.close(previous)
-                    current = shard
-                rows[at] = index.row(descriptor, number)
-        finally:
-            if descriptor >= 0:
-                os.close(descriptor)
-        return rows
+        ordered = indices[order]
+        shards = self._starts.searchsorted(ordered, "right") - 1
+        numbers = (ordered - self._starts[shards]).tolist()
+        rows: list[dict[str, Any]] = []
+        for shard, count in Counter(shards.tolist()).items():
+            self._index(shard).read(numbers[len(rows) : len(rows) + count], rows)
+        return [rows[at] for at in order.argsort().tolist()]
 
     def _index(self, shard: int) -> "_Index":
         if shard not in self._indexes:
@@ -133,7 +128,7 @@ class _Index:
     """
 
     def __init__(self, file: File, key: KeyRule) -> None:
-        self.path, self._url = str(file.local), file.url
+        self._path, self._url = str(file.local), file.url
         if callable(key):  # A function has no name that is sure to change when it does.
             array = _build(file, key, lambda done: None)
         else:
@@ -143,25 +138,34 @@ class _Index:
         self._offsets = array[8 : 8 * self.count + 16].data.cast("q")
         self._records = array[8 * self.count + 16 :].data
 
-    def record(self, number: int) -> Any:
-        return marshal.loads(self._records[self._offsets[number] : self._offsets[number + 1]])
+    def key(self, number: int) -> str:
+        start, end = self._offsets[number : number + 2]
+        return str(marshal.loads(self._records[start:end])[0])
 
-    def row(self, descriptor: int, number: int) -> dict[str, Any]:
-        key, spans = self.record(number)
-        if type(spans) is str:
-            raise ValueError(f"{self._url}: {spans}")
-        row = {"__key__": key}
-        for offset, length, parts in spans:
-            span = _read_at(descriptor, length, offset)
-            while len(span) < length:
-                if not (more := _read_at(descriptor, length - len(span), offset + len(span))):
-                    raise self.changed()
-                span += more
-            for extension, start, end, fingerprint in parts:
-                if adler32(span[start - HEADER : start]) != fingerprint:
-                    raise self.changed()
-                row[extension] = span[start:end]
-        return row
+    def read(self, numbers: list[int], rows: list[dict[str, Any]]) -> None:
+        """Add the rows with these numbers."""
+        offsets, records = self._offsets, self._records
+        descriptor = os.open(self._path, _READ_ONLY)
+        try:
+            for number in numbers:
+                key, spans = marshal.loads(records[offsets[number] : offsets[number + 1]])
+                if type(spans) is str:
+                    raise ValueError(f"{self._url}: {spans}")
+                row = {"__key__": key}
+                for offset, length, parts in spans:
+                    span = _read_at(descriptor, length, offset)
+                    while len(span) < length:
+                        more = _read_at(descriptor, length - len(span), offset + len(span))
+                        if not more:
+                            raise self.changed()
+                        span += more
+                    for extension, start, end, fingerprint in parts:
+                        if adler32(span[start - HEADER : start]) != fingerprint:
+                            raise self.changed()
+                        row[extension] = span[start:end]
+                rows.append(row)
+        finally:
+            os.close(descriptor)
 
     def changed(self) -> OSError:
         return OSError(f"{self._url} has changed since it was indexed. Call read_tar again.")
@@ -190,7 +194,7 @@ def _build(file: File, rule: KeyRule, progress: Progress) -> NDArray[np.uint8]:
     return np.frombuffer(b"".join([head.tobytes(), *records]), np.uint8)
 
 
-def _spans(sample: dict[str, Member]) -> list[Any]:
+def _spans(sample: dict[str, Member]) -> tuple[Any, ...]:
     spans: list[Any] = []
     for extension, (_, offset, size, fingerprint, _, _) in sample.items():
         if not (spans and spans[-1][1] <= offset - spans[-1][0] <= _ONE_READ - size):
@@ -199,7 +203,7 @@ def _spans(sample: dict[str, Member]) -> list[Any]:
         start = offset - span[0]
         span[1] = start + size
         span[2].append((extension, start, start + size, fingerprint))
-    return spans
+    return tuple((offset, length, tuple(parts)) for offset, length, parts in spans)
 
 
 def _follow_links(found: list[Member]) -> Iterator[Member]:
