@@ -18,7 +18,7 @@ from feedline.frame import DataFrame, PadSequence
 from feedline.text import SST2, load_vocab
 
 
-class RobertaFrameTransform(nn.Module):
+class RobertaTransform(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         files = [hf_hub_download("openai-community/gpt2", n) for n in ("vocab.json", "merges.txt")]
@@ -36,7 +36,7 @@ class RobertaFrameTransform(nn.Module):
 
 
 def batches(
-    transform: RobertaFrameTransform,
+    transform: RobertaTransform,
     data: Path | None,
     split: str,
     batch_size: int,
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     flags = parser(__doc__)
     flags.add_argument("--dataframe-size", type=int, default=4096, help="rows worked on at once")
     args = flags.parse_args()
-    transform = RobertaFrameTransform()
+    transform = RobertaTransform()
     pipe = batches(transform, args.data, args.split, args.batch_size, args.dataframe_size)
     loader = DataLoader(pipe, batch_size=None, num_workers=args.num_workers)
     train(((batch.tokens, batch.labels) for batch in loader), args.train_steps)

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,21 @@ def sentences_feedline(job: Job, tokenize: Any, **setting: Any) -> Loader:
         .collate(pad={"input_ids": PAD})
     )
     return fl.DataLoader(batches, **setting)
+
+
+def ported(form: str) -> list[Contender]:
+    """The pipeline of one of the step-by-step examples, as it stands."""
+    name = f"examples.roberta_{form}"
+
+    def build(job: Job, transform: Any, **setting: Any) -> Loader:
+        import feedline as fl
+
+        batches = import_module(name).batches(transform, job.folder, "train", job.shape.batch)
+        return fl.DataLoader(batches, batch_size=None, **setting)
+
+    return ours(
+        build, needs=(*FEEDLINE, name), setup=lambda job: import_module(name).RobertaTransform()
+    )
 
 
 def read_sentences(job: Job) -> Any:
@@ -257,6 +273,18 @@ ROWS = [
         SENTENCE_CONTENDERS,
         faster(15),
         prepare=write_sst2,
+    ),
+    *(
+        sentence_row(
+            f"ported {form}",
+            f"the same by the steps of examples/roberta_{form}.py",
+            SST2_SHAPE,
+            [*ported(form), *SENTENCE_PEERS],
+            faster(3),
+            prepare=write_sst2,
+            group="ported roberta",
+        )
+        for form in ("datapipe", "dataframe")
     ),
     sentence_row(
         "other text",

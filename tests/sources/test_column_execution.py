@@ -1,12 +1,16 @@
 import json
 import sys
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from tabular import write
 
 import feedline as fl
 from feedline._pipes.column_forms import column_form
+from feedline._sources.line_stores import LocalStore
 
 
 @pytest.mark.parametrize("strip", [str.strip, str.lstrip, str.rstrip])
@@ -39,3 +43,29 @@ def test_transforms_with_column_forms_never_see_a_row(tmp_path, read, text):
     rows = read(write(tmp_path / "rows", text)).map(str.strip, "b").map(Doubled(), "a", "c")
     (batch,) = rows.batch(2).collate()
     assert (batch["a"].tolist(), batch["b"], batch["c"].tolist()) == ([1, 2], ["x", "y"], [2, 4])
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("lengths", [(1, 9), (0, 2), (1, 5000)])
+def test_padded_columns_equal_padded_rows(tmp_path, lengths, masks):
+    rng = np.random.default_rng(0)
+    rows = [{"ids": rng.integers(9, size=rng.integers(*lengths)).tolist()} for _ in range(203)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    by_column, by_row = (
+        list(source.batch(8).collate(pad={"ids": -1}, masks=masks))
+        for source in (fl.read_parquet(tmp_path / "a.parquet"), fl.pipe(rows))
+    )
+    torch.testing.assert_close(by_column, by_row, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("collated", [False, True])
+def test_large_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch, collated):
+    rows = fl.read_text(write(tmp_path / "a.txt", "".join(f"{i:100000}\n" for i in range(400))))
+    counts, array = [], LocalStore.array
+    monkeypatch.setattr(LocalStore, "array", lambda s, at: counts.append(len(at)) or array(s, at))
+    if collated:
+        texts = [text for batch in rows.batch(4).collate() for text in batch["text"]]
+    else:
+        texts = [row["text"] for row in rows]
+    assert list(map(int, texts)) == list(range(400))
+    assert max(counts) < 50

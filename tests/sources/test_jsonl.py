@@ -68,6 +68,19 @@ def test_uniform_rows_come_as_a_table(opened):
     assert same(table.to_pylist(), [rows[i] for i in indices])
 
 
+@pytest.mark.parametrize("last", [7, 7.5, None, "seven"])
+def test_later_epochs_give_the_same_batches_without_parsing(tmp_path, small_windows, last):
+    values = [*range(999), last]
+    path = write(tmp_path / "a.jsonl", "\n".join(json.dumps({"a": value}) for value in values))
+    source = read_jsonl(path).rows
+    for _ in range(3):
+        for part in np.split(np.random.default_rng(0).permutation(1000), 10):
+            table = source.table(part)
+            assert table is not None or 999 in part
+            assert table is None or same(table.to_pylist(), [{"a": values[i]} for i in part])
+    assert (source._parsed.get().rows is not None) == (last in (7, None))
+
+
 def test_a_column_that_starts_with_nulls_comes_as_a_table(opened):
     pipe = opened(['{"a": null}'] * 50 + ['{"a": "2024-01-01"}'])
     assert pipe.rows.table(np.arange(51))["a"].to_pylist() == [None] * 50 + ["2024-01-01"]

@@ -67,6 +67,8 @@ def _column(
     values, dtype, lengths = flat
     if name in walk.pad:
         if lengths and fits(walk.pad[name], TORCH_DTYPES[dtype]):
+            if len(lengths) == 1 and _are_small(lengths[0], longest, dtype):
+                return _padded_at_once(values, dtype, lengths[0], runs, walk.pad[name], walk.masks)
             return _padded(values, dtype, lengths, runs, walk.pad[name], walk.masks, by_rows)
     elif not lengths:
         return _numbers(values, dtype, runs, longest)
@@ -126,6 +128,39 @@ def _padded(
             yield by_rows(run)
         else:
             yield scatter(values[cells], own, dtype, value, masks)
+
+
+def _are_small(lengths: Array, rows: int, dtype: np.dtype[Any]) -> bool:
+    """Whether lists are filled, and so short and even that padding all of them takes little."""
+    longest = int(lengths.max())
+    return bool(
+        lengths.all() and rows * longest * dtype.itemsize < LARGE and longest < 16 * lengths.mean()
+    )
+
+
+def _padded_at_once(
+    values: Array,
+    dtype: np.dtype[Any],
+    lengths: Array,
+    runs: list[slice],
+    value: float,
+    masks: bool,
+) -> Iterator[Any]:
+    """Pad all batches end to end in one buffer, which leaves a single copy to do for each."""
+    firsts = np.array([run.start for run in runs])
+    sizes, widths = np.diff(firsts, append=len(lengths)), np.maximum.reduceat(lengths, firsts)
+    spans = np.column_stack((lengths, widths.repeat(sizes) - lengths))
+    real = np.tile([True, False], len(lengths)).repeat(spans.ravel())
+    cells = np.full(len(real), value, dtype)
+    cells[real] = values
+    parts = list(starmap(slice, pairwise([0, *(sizes * widths).cumsum().tolist()])))
+    shapes = list(zip(sizes.tolist(), widths.tolist(), strict=True))
+
+    def batches(flat: Array) -> Iterator[torch.Tensor]:
+        views = map(np.ndarray.reshape, map(flat.__getitem__, parts), shapes)
+        return map(torch.from_numpy, map(np.ndarray.copy, views))
+
+    return zip(batches(cells), batches(real) if masks else repeat(None), strict=False)
 
 
 def _transposed(

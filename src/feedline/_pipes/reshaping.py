@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from feedline._pipes.base import functional_datapipe
+from feedline._pipes.base import DataChunk, functional_datapipe
 from feedline._pipes.file_base import Converting, Unpacking
 from feedline._pipes.operator import Operator
 
@@ -142,6 +142,10 @@ class Rows2Columnar(Converting):
     def _convert(self, item: Any) -> Any:
         names = self.column_names
         columns: defaultdict[Any, list[Any]] = defaultdict(list)
+        rows = item[:] if type(item) in (list, DataChunk) and len(set(names)) == len(names) else ()
+        if set(map(type, rows)) == {tuple} and set(map(len, rows)) == {len(names)}:
+            columns.update(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+            return columns
         for row in item:
             if isinstance(row, dict):
                 for name in names or row:

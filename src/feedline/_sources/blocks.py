@@ -52,6 +52,8 @@ class Blocks:
     def take(self, indices: Indices) -> pa.RecordBatch:
         """The rows at some indices, of which there is at least one."""
         cache = self._cache.get()
+        if cache.whole is not None:
+            return picked(cache.whole, indices)
         with cache.lock:
             pieces = list(cache.pieces(indices))
         if len(pieces) == 1:
@@ -77,6 +79,11 @@ class Blocks:
         )
 
 
+def picked(rows: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
+    """The rows at some indices, without a copy if they are consecutive."""
+    return rows.slice(indices[0], len(indices)) if is_run(indices) else rows.take(indices)
+
+
 @dataclass
 class _Segment:
     blocks: list[int]
@@ -96,6 +103,8 @@ class _Cache:
         self, starts: Indices, sizes: Indices, load: Load, threads: int, budget: int
     ) -> None:
         self.lock = threading.Lock()
+        #: All rows in order, once they are one segment.
+        self.whole: pa.RecordBatch | None = None
         self._starts, self._sizes, self._budget = starts, sizes, budget
         self._loader, self._threads = load, threads
         self._segments: dict[int, _Segment] = {}
@@ -120,7 +129,7 @@ class _Cache:
             for block in self._load(list(wanted), scanning):
                 where = absent[wanted[block]]
                 yield where, self._take(block, indices[where] + self._shift[block])
-        if not scanning and len(groups) > 2:
+        if not scanning and len(groups) > 1:
             self._debt += len(groups) * _TAKE_COST
             self._merge()
 
@@ -136,24 +145,28 @@ class _Cache:
     def _take(self, home: int, rows: Indices) -> pa.RecordBatch:
         segment = self._segments[home] = self._segments.pop(home)
         segment.visits += 1
-        return segment.rows.slice(rows[0], len(rows)) if is_run(rows) else segment.rows.take(rows)
+        return picked(segment.rows, rows)
 
     def _load(self, blocks: list[int], scanning: bool) -> Iterator[int]:
         """Bring in blocks, and name each while it is sure to be a segment."""
         load, threads = self._loader, self._threads
         for start in range(0, len(blocks), threads):
-            batch = blocks[start : start + threads]
+            batch = wanted = blocks[start : start + threads]
+            if scanning:  # Spare threads fetch what comes next.
+                batch = [*wanted, *range(wanted[-1] + 1, len(self._sizes))[: threads - len(wanted)]]
             self._shrink(0 if scanning else self._budget - self._sizes[batch].sum())
             if len(batch) == 1:
                 loaded = [load(batch[0])]
             else:
                 with ThreadPoolExecutor(threads) as pool:
-                    loaded = list(pool.map(load, batch))
+                    loads = {block: pool.submit(load, block) for block in batch}
+                # A bad block must not fail the rows before it.
+                loaded = [f.result() for b, f in loads.items() if b in wanted or not f.exception()]
             for found in loaded:
                 for block, rows in found.items():
                     if self._home[block] < 0:
                         self._add([block], rows)
-            yield from batch
+            yield from wanted
 
     def _add(self, blocks: list[int], rows: pa.RecordBatch) -> None:
         starts, members = self._starts, np.array(blocks)
@@ -163,6 +176,8 @@ class _Cache:
         size = int(self._sizes[members].sum())
         self._segments[blocks[0]] = _Segment(blocks, size, rows)
         self._held += size
+        if len(blocks) == len(self._sizes):
+            self.whole = rows
 
     def _drop(self, home: int) -> pa.RecordBatch:
         segment = self._segments.pop(home)
@@ -175,11 +190,11 @@ class _Cache:
             self._drop(next(iter(self._segments)))
 
     def _merge(self) -> None:
-        loose = [
+        loose = sorted(
             home
             for home, segment in self._segments.items()
             if len(segment.blocks) == 1 and segment.visits
-        ]
+        )
         if len(loose) < 2 or self._debt < self._sizes[loose].sum() // 8:
             return
         self._debt = 0

@@ -1,18 +1,21 @@
 """Text files as sources: indexed where they can seek, and streamed otherwise."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from feedline._sources import blocks
 from feedline._sources.base import Indices, Rows, Shards
 from feedline._sources.file import File
 from feedline._sources.line_index import LineIndex
 from feedline._sources.line_stores import LocalStore, RemoteStore
+from feedline._sources.per_process import PerProcess
 from feedline._sources.records import BadRecord, Chunk, Format, Notes, Parser, place
 from feedline._sources.spans import grouped, part_of, starts_of, ungrouping
+from feedline._sources.storage import map_files
 
 _STREAM_ROWS = 1024
 
@@ -24,14 +27,27 @@ def line_source(files: Sequence[File], form: Format) -> Rows | Shards:
     return LineShards(files, form)
 
 
+@dataclass
+class _Parsed:
+    """How many rows a process has parsed into tables, and all rows once it keeps them."""
+
+    count: int = 0
+    tried: bool = False
+    rows: pa.RecordBatch | None = None
+
+
 class LineRows(Rows):
-    """Records found through an index of their offsets, and parsed when they are read."""
+    """Records found through an index of their offsets, and parsed when they are read.
+
+    Small data that a process reads again and again as tables is kept parsed.
+    """
 
     tabular = True
 
     def __init__(self, files: Sequence[File], form: Format) -> None:
         self._files, self._form = files, form
-        found = [(index.notes, index.size) for index in map(LineIndex, files, repeat(form))]
+        indexes = map_files(lambda file: LineIndex(file, form), files)
+        found = [(index.notes, index.size) for index in indexes]
         notes = [note for note, _ in found]
         self._starts = starts_of(note["rows"] for note in notes)
         self.row_bytes = sum(size for _, size in found) // max(len(self), 1)
@@ -39,6 +55,7 @@ class LineRows(Rows):
         numbers = {parser: number for number, parser in enumerate(dict.fromkeys(parsers))}
         self._parsers = list(numbers)
         self._parser_of = np.array([numbers[parser] for parser in parsers], np.int32)
+        self._parsed = PerProcess(_Parsed)
         self._store = (
             LocalStore(files, form, self._starts)
             if all(file.local for file in files)
@@ -68,6 +85,33 @@ class LineRows(Rows):
     def table(self, indices: Indices) -> pa.Table | None:
         if not len(indices):
             return None
+        parsed = self._parsed.get()
+        # Parsing everything costs no more than this process has spent on parsing already.
+        if parsed.count >= len(self) and not parsed.tried:
+            parsed.tried = True
+            parsed.rows = self._parse_all()
+        if parsed.rows is not None:
+            return pa.Table.from_batches([blocks.picked(parsed.rows, indices)])
+        parsed.count += len(indices)
+        return self._parse(indices)
+
+    def _parse_all(self) -> pa.RecordBatch | None:
+        """All rows, if they are few enough to keep, and regular."""
+        size, tables = len(self) * self.row_bytes, []
+        if size > blocks.WINDOW:
+            return None
+        held = 0
+        for part in np.array_split(np.arange(len(self)), min(size // blocks.BLOCK + 1, len(self))):
+            if (table := self._parse(part)) is None or (
+                held := held + table.nbytes
+            ) > blocks.WINDOW:
+                return None
+            tables.append(table)
+            if table.schema != tables[0].schema:
+                return None
+        return pa.concat_batches([batch for table in tables for batch in table.to_batches()])
+
+    def _parse(self, indices: Indices) -> pa.Table | None:
         records = self._store.array(indices)
         if len(self._parsers) == 1:
             return self._parsers[0].table(records)
@@ -98,9 +142,9 @@ class LineShards(Shards):
 
     def __init__(self, files: Sequence[File], form: Format) -> None:
         self._files, self._form = files, form
-        notes: list[Notes] = [
-            LineIndex(file, form, streamed=True).notes if form.surveyed else {} for file in files
-        ]
+        notes: list[Notes] = [{} for _ in files]
+        if form.surveyed:
+            notes = list(map_files(lambda file: LineIndex(file, form, streamed=True).notes, files))
         self._parsers = form.parsers(files, notes)
         self._limits = [note.get("rows") for note in notes]
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from feedline._sources.columns import require, require_same
 from feedline._sources.file import File
+from feedline._sources.storage import map_files
 
 Array = NDArray[Any]
 
@@ -54,7 +55,7 @@ def find_parts(
     files: Sequence[File] | Mapping[str, Sequence[File]], columns: list[str] | None
 ) -> list[Part]:
     """The chosen arrays of each file, or of each set of files that stand side by side."""
-    parts = _side_by_side(files) if isinstance(files, Mapping) else list(map(_arrays, files))
+    parts = _side_by_side(files) if isinstance(files, Mapping) else [*map_files(_arrays, files)]
     first = _names(parts[0])
     chosen = []
     for part in parts:

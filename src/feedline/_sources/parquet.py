@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._sources import blocks
+from feedline._sources.ahead import map_ahead
 from feedline._sources.base import Indices, Rows
 from feedline._sources.columns import table_rows
 from feedline._sources.file import File
@@ -124,7 +125,9 @@ class _Decoder:
         if start == stop or self._piece[block]:
             return self._pieces(block)
         groups = self._layout.groups[start:stop]
-        parts = [self._whole(number, groups[where]) for number, where in grouped(groups[:, 0])]
+        files = [(number, groups[where]) for number, where in grouped(groups[:, 0])]
+        each = map if len(files) == 1 or self._files[files[0][0]].local else map_ahead
+        parts = list(each(lambda file: self._whole(*file), files))
         return {block: parts[0] if len(parts) == 1 else pa.concat_batches(parts)}
 
     def _whole(self, number: int, groups: Indices) -> pa.RecordBatch:

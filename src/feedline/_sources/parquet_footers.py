@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline._sources.base import Indices
-from feedline._sources.blocks import FETCHES
 from feedline._sources.columns import require, require_same
 from feedline._sources.file import File
+from feedline._sources.storage import map_files
 
 _BUFFER = 1 << 20
 _SAMPLE_ROWS = 256
@@ -59,8 +58,7 @@ def open_parquet(file: File, footer: Any = None, *, streaming: bool = False) -> 
 
 def read_layout(files: Sequence[File], columns: list[str] | None, given: Collection[str]) -> Layout:
     """Read all footers. Folders that are spelt out in the `given` paths name no column."""
-    with ThreadPoolExecutor(1 if all(file.local for file in files) else 2 * FETCHES) as pool:
-        footers = list(pool.map(partial(_read_footer, columns), files))
+    footers = list(map_files(partial(_read_footer, columns), files))
     # A file without rows need not agree with the others.
     voters = [n for n, footer in enumerate(footers) if footer.groups] or [0]
     first, first_url = footers[voters[0]].schema, files[voters[0]].url

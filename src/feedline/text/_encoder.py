@@ -66,9 +66,18 @@ class _Words:
 
     def rows(self, texts: Sequence[str]) -> list[bytes]:
         words, memory = list(map(self._split, texts)), self._memory
-        if new := set(chain.from_iterable(words)).difference(memory):
-            self._learn(list(new), memory)
-        rows = [b"".join(map(memory.__getitem__, row)) for row in words]
+        recall, rows, late = memory.__getitem__, [], []
+        for known in words:
+            try:
+                rows.append(b"".join(map(recall, known)))
+            except KeyError:
+                late.append(len(rows))
+                rows.append(b"")
+        if late:
+            new = filterfalse(memory.__contains__, chain.from_iterable(words[i] for i in late))
+            self._learn(list(dict.fromkeys(new)), memory)
+            for i in late:
+                rows[i] = b"".join(map(recall, words[i]))
         if self._boundaries.has_doubts:
             for i, row in enumerate(rows):
                 if _ENCODE_WHOLE in row:

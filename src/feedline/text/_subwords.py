@@ -2,10 +2,12 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 
 from feedline._extras import require
@@ -47,12 +49,15 @@ class _StringTokenizer(Transform):
     def _use(self, backend: Any) -> None:
         self._encoder = Encoder(backend)
         ids = range(max(backend.get_vocab().values()) + 1)
-        self._names = list(map(backend.id_to_token if self._return_tokens else str, ids))
+        names = map(backend.id_to_token if self._return_tokens else str, ids)
+        self._names = np.array([name and sys.intern(name) for name in names], object)
         self._name_array = pa.array(self._names, pa.string())
 
     def _tokenize(self, texts: list[str]) -> list[list[str]]:
-        name = self._names.__getitem__
-        return [list(map(name, _packed.unpack(row))) for row in self._encoder.rows(texts)]
+        rows = self._encoder.rows(texts)
+        names = self._names.take(np.frombuffer(b"".join(rows), np.int64)).tolist()
+        ends = accumulate((len(row) // _packed.ID_SIZE for row in rows), initial=0)
+        return [names[start:stop] for start, stop in pairwise(ends)]
 
     def forward(self, input: Any) -> Any:
         """Tokenize a text, or each text of a list."""

@@ -1,7 +1,8 @@
 """What all text transforms share: their base class, and checks of their input."""
 
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import countOf, iadd
 from typing import Any
 
 import pyarrow as pa
@@ -23,14 +24,22 @@ def unsupported(wanted: str, value: Any) -> TypeError:
     return TypeError(f"Input type not supported: expected {wanted}, but got {value!r:.80}.")
 
 
+def _all_are(values: Sequence[Any], kind: type) -> bool:
+    if values and not isinstance(values[0], kind):
+        return False
+    exact = countOf(map(type, values), kind)
+    return exact == len(values) or all(isinstance(value, kind) for value in values)
+
+
 def is_batch(value: Any, *kinds: type) -> bool:
     """Tell a list of lists from one list. All items must be of one of `kinds`."""
     if isinstance(value, list):
         batch = bool(value) and isinstance(value[0], list)
-        if not batch or all(isinstance(row, list) for row in value):
-            found = set(map(type, chain.from_iterable(value) if batch else value))
-            if any(all(issubclass(one, kind) for one in found) for kind in kinds):
-                return batch
+        if not batch or _all_are(value, list):
+            items = reduce(iadd, value, []) if batch else value
+            for kind in kinds:
+                if _all_are(items, kind):
+                    return batch
     names = " or ".join(kind.__name__ for kind in kinds)
     raise unsupported(f"a list of {names}, or a list of such lists", value)
 
@@ -39,7 +48,7 @@ def texts_of(value: Any) -> list[str]:
     """One text or a batch of them, as a batch."""
     if isinstance(value, str):
         return [value]
-    if isinstance(value, (list, tuple)) and all(isinstance(text, str) for text in value):
+    if isinstance(value, (list, tuple)) and _all_are(value, str):
         return list(value)
     raise unsupported("a str or a list of str", value)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -91,7 +92,12 @@ class VocabTransform(Transform):
 
     def forward(self, input: Any) -> Any:
         """Look up a list of tokens, or each list of a batch."""
-        look_up = self.vocab.lookup_indices
+        vocab = self.vocab
+        if type(vocab) is Vocab and type(input) is list and set(map(type, input)) == {list}:
+            with suppress(KeyError, TypeError):  # Tokens that are all known need no other check.
+                known = vocab._indices.__getitem__
+                return [list(map(known, row)) for row in input]
+        look_up = vocab.lookup_indices
         return list(map(look_up, input)) if is_batch(input, str) else look_up(input)
 
     def map_column(self, column: pa.Array) -> pa.Array:

@@ -1,5 +1,6 @@
 """A two-way table of tokens and indices."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -12,7 +13,8 @@ class Vocab(torch.nn.Module):
 
     def __init__(self, tokens: Iterable[str] = (), default_index: int | None = None) -> None:
         super().__init__()
-        self._tokens = list(tokens)
+        # Tokenizers intern theirs too, so a lookup finds the very object and compares no text.
+        self._tokens = [sys.intern(token) if type(token) is str else token for token in tokens]
         self._default = default_index
         self._indices = {token: index for index, token in enumerate(self._tokens)}
         if len(self._indices) != len(self._tokens):
