@@ -69,3 +69,15 @@ def test_large_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch, collated):
         texts = [row["text"] for row in rows]
     assert list(map(int, texts)) == list(range(400))
     assert max(counts) < 50
+
+
+@pytest.mark.parametrize("kinds", [("f4", "f4"), ("i2", "i8"), (">i4", ">i4"), ("?", "?")])
+def test_arrays_are_gathered_into_the_batches_of_their_rows(tmp_path, kinds):
+    for part, kind in enumerate(kinds):
+        x = np.arange(part, part + 60).reshape(10, 2, 3).astype(kind)
+        np.savez(tmp_path / f"{part}.npz", x=x, y=np.arange(10, dtype="u1"), z=np.asfortranarray(x))
+    rows = fl.read_numpy(tmp_path).shuffle()
+    gathered = list(rows.set_seed(1).batch(3).collate())
+    stacked = list(rows.set_seed(1).map(dict).batch(3).collate())
+    torch.testing.assert_close(gathered, stacked, rtol=0, atol=0)
+    assert [list(batch) for batch in gathered] == [["x", "y", "z"]] * 7

@@ -1,13 +1,16 @@
 """Collation with options, from a list of samples, a stream of them or a table."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from feedline._collate.faults import Fault, Names, Path, quote
 from feedline._collate.leaves import is_stock
+from feedline._collate.memory import TORCH_DTYPES, Array, copied
 from feedline._collate.padding import pad_field
 from feedline._collate.streaming import drain
 from feedline._collate.trees import field_names, is_namedtuple
@@ -90,6 +93,18 @@ class Collation:
         if not self._keys.issubset(columns):
             self(table.slice(0, sizes[0]).to_pylist())  # raises, unless the keys are nested ones
         return cut(table, sizes, OptionWalk(self.pad, self.keep, self.masks, self.lenient))
+
+    def cut_arrays(self, arrays: Mapping[str, Array], sizes: Sequence[int]) -> Iterator[Any] | None:
+        """Like `cut`, for rows that are the entries of these arrays."""
+        kinds = [array.dtype for array in arrays.values()]
+        if self._keys or self.pad_whole is not None or not TORCH_DTYPES.keys() >= set(kinds):
+            return None
+        if not is_stock(dict, np.ndarray, torch.Tensor, *(kind.type for kind in kinds)):
+            return None
+        return (
+            {name: copied(array[start:stop], array.dtype) for name, array in arrays.items()}
+            for start, stop in pairwise(accumulate(sizes, initial=0))
+        )
 
     def _collate(
         self, samples: Sequence[Any], names: Names | None, ready: Mapping[Path, Any] | None

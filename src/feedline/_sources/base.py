@@ -20,6 +20,8 @@ class Rows(ABC):
 
     #: Whether `table` is worth calling.
     tabular = False
+    #: Whether `arrays` is worth calling.
+    stacked = False
     #: The mean size of a row, where all rows of one call are in memory together.
     row_bytes = 0
 
@@ -39,6 +41,10 @@ class Rows(ABC):
 
     def table(self, indices: Indices) -> pa.Table | None:
         """A table whose `to_pylist()` equals `read(indices)`, or None if there is none."""
+        return None
+
+    def arrays(self, indices: Indices) -> dict[str, NDArray[Any]] | None:
+        """An array for each key, whose entries are the values of `read(indices)`, or None."""
         return None
 
     def order(self, seed: int, lanes: int) -> Callable[[Indices], Indices] | None:

@@ -24,7 +24,7 @@ from feedline._sources.numpy_headers import (
     url_of,
 )
 from feedline._sources.records import as_array
-from feedline._sources.spans import grouped, is_run, part_of, starts_of
+from feedline._sources.spans import grouped, is_run, part_of, starts_of, ungrouping
 
 _BLOCK_ROWS = 1 << 16
 
@@ -64,6 +64,8 @@ class _Arrays(Rows):
 class LocalArrays(_Arrays):
     """Arrays that are memory-mapped. Rows are copies, which may be changed and kept."""
 
+    stacked = True
+
     def __init__(self, parts: list[Part], columns: list[str] | None) -> None:
         super().__init__(parts, columns)
         self._mappings = Mappings([array.file for part in parts for array in part.values()])
@@ -71,22 +73,39 @@ class LocalArrays(_Arrays):
     def read(self, indices: Indices) -> list[dict[str, Any]]:
         rows: list[Any] = [None] * len(indices)
         for number, where in grouped(part_of(self._starts, indices)):
-            wanted, part = indices[where] - self._starts[number], self._parts[number]
-            arrays = {
-                name: self._take(number * len(part) + at, array, wanted)
-                for at, (name, array) in enumerate(part.items())
-            }
+            arrays = self._of_part(number, indices[where])
             if len(where) == len(indices):
                 return _rows(arrays, self._columns)
             for at, row in zip(where.tolist(), _rows(arrays, self._columns), strict=True):
                 rows[at] = row
         return rows
 
+    def arrays(self, indices: Indices) -> dict[str, Array] | None:
+        groups = list(grouped(part_of(self._starts, indices)))
+        parts = [_named(self._of_part(n, indices[where]), self._columns) for n, where in groups]
+        if len(parts) == 1:
+            return parts[0]
+        if len({tuple((key, a.dtype, a.shape[1:]) for key, a in p.items()) for p in parts}) != 1:
+            return None
+        back = ungrouping([where for _, where in groups])
+        return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+
+    def _of_part(self, number: int, indices: Indices) -> dict[str, Array]:
+        wanted, part = indices - self._starts[number], self._parts[number]
+        return {
+            name: self._take(number * len(part) + at, array, wanted)
+            for at, (name, array) in enumerate(part.items())
+        }
+
     def _take(self, slot: int, array: Stored, rows: Indices) -> Array:
         data = self._mappings.content(slot)
         if len(rows) > 1 and is_run(rows) and not array.fortran:  # A scan maps no pages.
             return array.run(int(rows[0]), int(rows[-1]) + 1)
-        taken: Array = array.view(data[array.offset :], array.shape[0])[rows]
+        whole = array.view(data[array.offset :], array.shape[0])
+        # `take` is the faster, but would first copy an array that is not plainly laid out.
+        taken: Array = (
+            whole.take(rows, 0) if whole.flags.c_contiguous and whole.flags.aligned else whole[rows]
+        )
         return taken
 
 
@@ -176,14 +195,19 @@ def _spans(part: Part) -> list[tuple[int, int]]:
 
 
 def _rows(arrays: dict[str, Array], columns: list[str] | None) -> list[dict[str, Any]]:
+    named = _named(arrays, columns)
+    return as_rows(list(named), map(_values, named.values()))
+
+
+def _named(arrays: dict[str, Array], columns: list[str] | None) -> dict[str, Array]:
+    """The chosen columns, which are arrays or the fields of one."""
     found: dict[str, Array] = {}
     for name, array in arrays.items():
         fields = array.dtype.names or ()
         found |= (
             {field: array[field] for field in fields} if is_table(name, array) else {name: array}
         )
-    names = columns or list(found)
-    return as_rows(names, [_values(found[name]) for name in names])
+    return {name: found[name] for name in columns or found}
 
 
 def _values(array: Array) -> Any:
