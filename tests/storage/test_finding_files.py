@@ -54,7 +54,7 @@ def test_a_url_never_runs_a_command(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_misspelt_argument_is_not_taken_for_a_storage_option(tmp_path):
+def test_an_unknown_storage_option_is_an_error(tmp_path):
     with pytest.raises(TypeError, match="colums"):
         find_files(tmp_path, colums=["a"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from feedline._pipes.sources import from_source
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
     from feedline._sources.tar import KeyRule
 
 
-def read_files(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
+def read_files(
+    paths: Paths, *, storage_options: Mapping[str, Any] | None = None
+) -> Pipe[dict[str, Any]]:
     """One row per file: its `path`, and its `data` as stored.
 
     Args:
@@ -22,10 +25,12 @@ def read_files(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
     from feedline._sources.storage import find_files
     from feedline._sources.whole_files import FileRows
 
-    return from_source(FileRows(find_files(paths, **storage_options)), "read_files")
+    return from_source(FileRows(find_files(paths, **(storage_options or {}))), "read_files")
 
 
-def read_images(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
+def read_images(
+    paths: Paths, *, storage_options: Mapping[str, Any] | None = None
+) -> Pipe[dict[str, Any]]:
     """One row per image: `image`, the encoded bytes, and `label`, the index of its class.
 
     The classes of a folder are its subfolders in sorted order, as in torchvision's `ImageFolder`.
@@ -38,14 +43,14 @@ def read_images(paths: Paths, **storage_options: Any) -> Pipe[dict[str, Any]]:
     """
     from feedline._sources.whole_files import ImageRows
 
-    rows = ImageRows(paths, **storage_options)
+    rows = ImageRows(paths, **(storage_options or {}))
     photos = from_source(rows, "read_images")
     vars(photos)["classes"] = rows.classes
     return photos
 
 
 def read_tar(
-    paths: Paths, *, key: KeyRule = "first_dot", **storage_options: Any
+    paths: Paths, *, key: KeyRule = "first_dot", storage_options: Mapping[str, Any] | None = None
 ) -> Pipe[dict[str, Any]]:
     """One row per sample of WebDataset shards: `__key__`, and the bytes of each extension.
 
@@ -61,4 +66,4 @@ def read_tar(
     """
     from feedline._sources.tar import tar_source
 
-    return from_source(tar_source(paths, key, **storage_options), "read_tar")
+    return from_source(tar_source(paths, key, **(storage_options or {})), "read_tar")

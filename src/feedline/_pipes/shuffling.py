@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from time import perf_counter
@@ -19,6 +20,7 @@ from feedline._pipes.run import Run, Terms
 from feedline._pipes.sources import RowSource, ShardReader
 from feedline._random.permutation import permute, random_order
 from feedline._random.seeds import derive, noise
+from feedline._sources.ahead import STREAMS_AHEAD
 
 _OPEN_FILES = 16
 
@@ -122,15 +124,15 @@ class Shuffler(Seeded, Reindex):
     def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
         if self._follows_torchdata(run):
             return self._as_torchdata(inputs[0])
-        return self._in_rounds(at, self._seed_in(run), inputs[0])
+        return self._in_rounds(at, run, inputs[0])
 
-    def _in_rounds(self, at: Progress, seed: int, items: Iterator[Any]) -> Iterator[Any]:
+    def _in_rounds(self, at: Progress, run: Run, items: Iterator[Any]) -> Iterator[Any]:
         """Each arrival pushes out a random item of the round before.
 
         A freely chosen slot could keep an item for ever, and a resume would have to read back to
         it. This way it needs only the current round.
         """
-        buffer = list(islice(items, self.buffer_size))
+        seed, buffer = self._seed_in(run), list(islice(items, self.buffer_size))
         while buffer:
             number = at.memo.get("round", 0)
             at.memo["round"] = number + 1
@@ -139,6 +141,7 @@ class Shuffler(Seeded, Reindex):
             buffer = []
             # Arrivals come after the outputs that they replace, so a resume starts without them.
             while leaving:
+                run.trace.trail = None  # It names the last arrival, not what leaves.
                 for _ in range(step := min(len(leaving), 64)):
                     yield leaving.pop()
                 buffer += islice(items, step)
@@ -209,11 +212,14 @@ class _Interleaving(Cursor):
         pipe, run, files = self._pipe, self._run, self._files
         seed, total = pipe._seed_in(run), pipe.inputs[0]._count(run)
         readers = [self._read(*file) for file in files]
+        upcoming = (self._read(place, 0) for place in range(self._opened, total))
+        waiting = deque(islice(upcoming, STREAMS_AHEAD))
         blocks = (noise(seed, at, at + 1024).tolist() for at in count(self._draws, 1024))
         for draw in chain.from_iterable(blocks):
             while len(files) < _OPEN_FILES and self._opened < total:
                 files.append([self._opened, 0])
-                readers.append(self._read(self._opened, 0))
+                readers.append(waiting.popleft())
+                waiting += islice(upcoming, 1)
                 self._opened += 1
             if not files:
                 return

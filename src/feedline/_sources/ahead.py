@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 IN_FLIGHT = 32
+STREAMS_AHEAD = 4
 
 
 def background(function: Callable[[T], R], item: T) -> Future[R]:
@@ -39,6 +40,26 @@ def started(items: Iterator[T]) -> Iterator[T]:
         yield from items
 
     return rest(background(lambda items: list(islice(items, 1)), items))
+
+
+class Strides(Generic[T]):
+    """Opens numbered streams, and starts the next few once the numbers rise in equal steps."""
+
+    def __init__(self, read: Callable[[int], Iterator[T]], count: int) -> None:
+        self._read, self._count = read, count
+        self._last, self._step = count, 0
+        self._ahead: dict[int, Iterator[T]] = {}
+
+    def open(self, number: int) -> Iterator[T]:
+        items = self._ahead.pop(number, None) or self._read(number)
+        step = number - self._last
+        coming = range(number + step, self._count, step) if step == self._step > 0 else ()
+        self._ahead = {
+            later: self._ahead.pop(later, None) or started(self._read(later))
+            for later in coming[:STREAMS_AHEAD]
+        }
+        self._last, self._step = number, step
+        return items
 
 
 def map_ahead(

@@ -146,6 +146,8 @@ def _arrays(file: File) -> Part:
         try:
             archive = zipfile.ZipFile(stream)
         except zipfile.BadZipFile as error:
+            if isinstance(error.__context__, OSError):  # The store failed, not the file.
+                raise error.__context__ from None
             raise ValueError(f"{file.url} is cut short or not from np.savez: {error}") from None
         part = {}
         for entry in archive.infolist():

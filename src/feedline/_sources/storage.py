@@ -26,7 +26,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 1 << 16
-_FILES_AT_ONCE = 8
+_FILES_AT_ONCE = 16
 # Not every leading underscore: cameras name photos like _DSC0001.JPG.
 _LITTER = re.compile(
     r"\.|~\$|(_SUCCESS|_metadata|_common_metadata|_temporary|_delta_log|_(started|committed)_\d+"
@@ -113,8 +113,6 @@ def remote_for(patterns: list[str], options: dict[str, Any]) -> Remote | None:
     """The access to remote stores that these patterns need, if any."""
     from feedline._sources.remote import Remote
 
-    options = {**(options.get("storage_options") or {}), **options}
-    options.pop("storage_options", None)
     urls = [pattern for pattern in patterns if is_url(pattern)]
     if not all(map(is_web, urls)):
         return Remote(**options)

@@ -25,7 +25,7 @@ _ONE_READ = 1 << 16  # Up to here, a second copy of the bytes costs less than a 
 _log = logging.getLogger("feedline")
 
 
-def tar_source(paths: Paths, key: KeyRule, **storage_options: Any) -> Rows | Shards:
+def tar_source(paths: Paths, key: KeyRule, /, **storage_options: Any) -> Rows | Shards:
     """Random access if every shard is local and uncompressed, else streams."""
     if not callable(key) and key not in _RULES:
         raise ValueError(f'key must be "first_dot", "last_dot" or a function, not {key!r}.')

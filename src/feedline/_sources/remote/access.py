@@ -58,12 +58,9 @@ class Remote:
 
     @staticmethod
     def check_options(options: Iterable[str], place: str) -> None:
-        """Refuse options that only fsspec would take: they are most likely misspelt arguments."""
+        """Refuse options that only fsspec would take: they are most likely misspelt."""
         if unknown := sorted({*options} - _WEB_OPTIONS - {"cache", "cache_size", "retries"}):
-            raise TypeError(
-                f"Unexpected keyword argument {unknown[0]!r}: it is neither an argument of this "
-                f"reader nor a storage option for {place}."
-            )
+            raise TypeError(f"{unknown[0]!r} is not a storage option for {place}.")
 
     @property
     def endpoint(self) -> str:
