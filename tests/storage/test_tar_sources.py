@@ -78,6 +78,22 @@ def test_scattered_members_need_an_index(tmp_path):
         rows(tar_source(tmp_path / "s.tgz", "first_dot"))
 
 
+@pytest.mark.parametrize("whole", [0, 2])
+def test_an_unsorted_stream_fails_before_it_gives_half_a_sample(tmp_path, whole):
+    members = [(f"{n}.{extension}", b"x") for n in range(3000) for extension in ("jpg", "cls")]
+    members[2 * whole :] = random.Random(0).sample(members[2 * whole :], 6000 - 2 * whole)
+    source = tar_source(write(tmp_path, {"s.tgz": tar_bytes(members, "w:gz")}), "first_dot")
+    found = []
+    with pytest.raises(ValueError, match="not adjacent"):
+        found.extend(source.read(0))
+    assert found == [{"__key__": f"{n}", "jpg": b"x", "cls": b"x"} for n in range(whole)]
+
+
+def test_samples_of_one_member_all_arrive(read):
+    found = read(tar_bytes([(f"{n}.jpg", b"x") for n in range(1100)]))
+    assert [row["__key__"] for row in found] == [f"{n}" for n in range(1100)]
+
+
 def test_a_duplicate_member_is_an_error(read):
     with pytest.raises(ValueError, match=r"s\.tar.*'b.jpg' is a duplicate"):
         read(tar_bytes([*PAIR, ("b.jpg", b"again")]))

@@ -22,7 +22,12 @@ Split = Callable[[str], tuple[str, str] | None]
 KeyRule = Literal["first_dot", "last_dot"] | Split
 
 _ONE_READ = 1 << 16  # Up to here, a second copy of the bytes costs less than a second call.
+_HELD_ROWS, _HELD_BYTES = 1024, 32 << 20
 _log = logging.getLogger("feedline")
+
+
+class ScatteredSample(ValueError):
+    """The members of a sample are not adjacent in a shard that is streamed."""
 
 
 def tar_source(paths: Paths, key: KeyRule, /, **storage_options: Any) -> Rows | Shards:
@@ -48,7 +53,32 @@ class TarShards(Shards):
         return self._files[shard].url
 
     def read(self, shard: int) -> Iterator[dict[str, Any] | Exception]:
-        file = self._files[shard]
+        """The rows, waiting a while after the first that may be only part of a sample.
+
+        Otherwise a scattered shard would show as a missing key in some later step.
+        """
+        rows = self._rows(self._files[shard])
+        held: list[dict[str, Any] | Exception] = []
+        fullest, room = 3, _HELD_BYTES  # A key and two members.
+        try:
+            for row in rows:
+                if not held and (isinstance(row, Exception) or len(row) >= fullest):
+                    fullest = fullest if isinstance(row, Exception) else len(row)
+                    yield row
+                    continue
+                held.append(row)
+                room -= 0 if isinstance(row, Exception) else sum(map(len, row.values()))
+                if room < 0 or len(held) >= _HELD_ROWS:
+                    break
+        except Exception as error:
+            if not isinstance(error, ScatteredSample):
+                yield from held
+            raise
+        while held:
+            yield held.pop(0)
+        yield from rows
+
+    def _rows(self, file: File) -> Iterator[dict[str, Any] | Exception]:
         row: dict[str, Any] = {}
         fault = None
         seen = set()
@@ -57,7 +87,7 @@ class TarShards(Shards):
             for key, extension, (name, _, _, _, content, link) in _keyed(found, self._key, file):
                 if not row or key != row["__key__"]:
                     if key in seen:
-                        raise ValueError(
+                        raise ScatteredSample(
                             f"{file.url}: the members of sample {key!r} are not adjacent, which a "
                             "compressed or remote shard requires. Pack it with `tar --sort=name`, "
                             "or read an uncompressed local copy."
