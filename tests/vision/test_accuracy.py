@@ -60,7 +60,8 @@ def test_a_pretrained_resnet_scores_the_same(paths, crops):
 
     def score(images):
         with torch.inference_mode():
-            guesses = torch.cat([model(normalize(part)).argmax(1) for part in images.split(8)])
+            parts = images.contiguous(memory_format=torch.channels_last).split(8)
+            guesses = torch.cat([model(normalize(part)).argmax(1) for part in parts])
         return 100 * (guesses == labels).float().mean().item()
 
     ours, theirs = map(score, crops)
