@@ -25,6 +25,9 @@ from torch.utils.data import (
 
 from feedline import datapipes
 from feedline._collate import collate, default_collate, default_collate_fn_map, default_convert
+from feedline._loader.evening import valid
+from feedline._loader.loader import DataLoader
+from feedline._loader.state import merge_states
 from feedline._packed import PackedList
 from feedline._pipes import interpreter as _interpreter  # noqa: F401
 from feedline._pipes.base import DataChunk, MapDataPipe, Pipe, functional_datapipe
@@ -41,6 +44,7 @@ from feedline._pipes.validation import (
     runtime_validation,
     runtime_validation_disabled,
 )
+from feedline._random.samplers import DistributedSampler, WeightedRandomSampler
 
 if TYPE_CHECKING:
     from feedline import dataloader2, frame, text, vision  # noqa: F401
@@ -54,7 +58,9 @@ __all__ = [
     "ConcatDataset",
     "DFIterDataPipe",
     "DataChunk",
+    "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterDataPipe",
     "IterableDataset",
     "MapDataPipe",
@@ -68,6 +74,7 @@ __all__ = [
     "Subset",
     "SubsetRandomSampler",
     "TensorDataset",
+    "WeightedRandomSampler",
     "_DatasetKind",
     "argument_validation",
     "collate",
@@ -78,6 +85,7 @@ __all__ = [
     "functional_datapipe",
     "get_worker_info",
     "guaranteed_datapipes_determinism",
+    "merge_states",
     "mix",
     "non_deterministic",
     "pipe",
@@ -92,6 +100,7 @@ __all__ = [
     "read_text",
     "runtime_validation",
     "runtime_validation_disabled",
+    "valid",
 ]
 
 

@@ -11,6 +11,7 @@ import torch
 from feedline._collate.memory import NUMPY_DTYPES
 
 _ATOMS = (torch.Tensor, np.ndarray, str, bytes, bytearray, int, float)
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor})
 
 
 def is_namedtuple(value: object) -> bool:
@@ -88,14 +89,16 @@ def default_convert(data: Any) -> Any:
 
     Arrays of strings or objects stay as they are, and plain tuples become lists.
     """
-    if isinstance(data, (torch.Tensor, str, bytes)):
+    if type(data) in _PLAIN or isinstance(data, (torch.Tensor, str, bytes)):
         return data
     if type(data).__module__ == "numpy":
         if type(data) is np.ndarray and data.dtype.kind in "SUO":
             return data
         return torch.as_tensor(data)
-    if isinstance(data, Mapping):
+    if isinstance(data, (dict, Mapping)):
         return like_mapping(data, {key: default_convert(data[key]) for key in data})
+    if isinstance(data, list) and _PLAIN.issuperset(map(type, data)):
+        return data
     if isinstance(data, Sequence):
         items = [default_convert(item) for item in data]
         plain_tuple = isinstance(data, tuple) and not is_namedtuple(data)

@@ -16,7 +16,7 @@ from feedline._pipes.cursor import Cursor, Progress, Reach, State
 from feedline._pipes.mapping import table_of
 from feedline._pipes.operator import ENDLESS, Indices, Operator, Seeking, Stateless
 from feedline._pipes.run import SKIPPED, Run, blame
-from feedline._pipes.sources import portions
+from feedline._pipes.sources import arrays_of, is_stacked, portions
 
 _TABLE_ROWS = 16384
 
@@ -57,10 +57,12 @@ class Batcher(Operator):
         return super()._reach(count * self.batch_size, run)
 
     def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
-        size, wrap = self.batch_size, self.wrapper_class
-        while batch := list(islice(inputs[0], size)):
-            if len(batch) == size or not self.drop_last:
-                yield wrap(batch)
+        # Not a generator, so that a dataset's iterator may go on after an error.
+        items, size = inputs[0], self.batch_size
+        batches: Iterator[Any] = iter(lambda: list(islice(items, size)), [])
+        if self.drop_last:
+            batches = filter(lambda batch: len(batch) == size, batches)
+        return batches if self.wrapper_class is list else map(self.wrapper_class, batches)
 
     def rows(self, positions: Indices, run: Run) -> tuple[Indices, list[int]]:
         """The input's positions in these batches, and the size of each batch."""
@@ -129,7 +131,7 @@ class Collator(Stateless):
         masks: bool = False,
     ) -> None:
         super().__init__(datapipe)
-        self.fn = conversion if collate_fn is None else collate_fn
+        self.fn: Any = conversion if collate_fn is None else collate_fn
         if self.fn is None or is_default_collate(self.fn):
             self.fn = Collation(pad=pad, keep=keep, masks=masks, lenient=True)
         elif pad is not None or keep or masks:
@@ -142,6 +144,10 @@ class Collator(Stateless):
     @property
     def _user_code(self) -> tuple[Any, ...]:
         return () if isinstance(self.fn, Collation) else (self.fn,)
+
+    @property
+    def _collates(self) -> bool:
+        return isinstance(self.fn, Collation)
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         # A batch that cannot be collated is no bad sample, so it is never skipped.
@@ -159,8 +165,14 @@ class Collator(Stateless):
             return batcher if batcher.wrapper_class in (DataChunk, list) else None
         return None
 
+    @property
+    def _cuts_columns(self) -> bool:
+        """Whether it cuts batches from whole columns, so that no code runs for a single row."""
+        source = self._batcher and self._batcher.inputs[0]
+        return source is not None and (source._tabular or is_stacked(source))
+
     def _open(self, run: Run, state: State) -> Cursor:
-        if (batcher := self._batcher) is not None and batcher.inputs[0]._tabular:
+        if self._cuts_columns and (batcher := self._batcher):
             return Seeking(self, run, state, max(1, _TABLE_ROWS // batcher.batch_size))
         return super()._open(run, state)
 
@@ -170,16 +182,21 @@ class Collator(Stateless):
         parts = (batcher.rows(part, run) for part in portions(self, positions, batcher.batch_size))
         return chain.from_iterable(self._fused(batcher.inputs[0], *part, run) for part in parts)
 
+    def _by_column(self, source: Operator, rows: Indices, sizes: list[int], run: Run) -> Any:
+        if (table := table_of(source, rows, run)) is not None:
+            return self.fn.cut(table, sizes)
+        arrays = arrays_of(source, rows, run)
+        return arrays and self.fn.cut_arrays(arrays, sizes)
+
     def _fused(self, source: Operator, rows: Indices, sizes: list[int], run: Run) -> Iterator[Any]:
         """Batch and collate at once: by column if possible, else copying samples as they come."""
         done = first = 0
-        if (table := table_of(source, rows, run)) is not None:
-            try:
-                for batch in self.fn.cut(table, sizes) or ():
-                    yield batch
-                    done, first = done + 1, first + sizes[done]
-            except Exception:
-                pass  # Row by row, the error comes again and names its samples.
+        try:
+            for batch in self._by_column(source, rows, sizes, run) or ():
+                yield batch
+                done, first = done + 1, first + sizes[done]
+        except Exception:
+            pass  # Row by row, the error comes again and names its samples.
         if done == len(sizes):
             return
         samples, trace, first, total = (

@@ -32,6 +32,8 @@ class Hub(Operator):
     """The common input of branches. It says which of them get each item."""
 
     name: ClassVar[str]
+    #: Set by the planner: how many of its branches the graph reads.
+    num_read = 0
 
     def __init__(self, datapipe: Any, num_instances: int, buffer_size: int) -> None:
         if num_instances < 1:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,18 +44,35 @@ def _event_loop(count: int) -> Iterator[Submit]:
     import asyncio
 
     loop, slots, stop = asyncio.new_event_loop(), asyncio.Semaphore(count), asyncio.Event()
+    waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+    tasks: set[asyncio.Task[None]] = set()
 
     def serve() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(stop.wait())
 
-    async def limited(fn: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        async with slots:
-            return await fn(*args, **keywords)
+    async def limited(future: Future[Any], call: Callable[[], Any]) -> None:
+        try:
+            async with slots:
+                future.set_result(await call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def start() -> None:
+        while waiting:
+            tasks.add(task := loop.create_task(limited(*waiting.popleft())))
+            task.add_done_callback(tasks.discard)
+
+    def submit(fn: Callable[..., Any], *args: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        waiting.append((future, partial(fn, *args, **keywords)))
+        if len(waiting) <= 1:  # Otherwise the loop has been woken already, which is the dear part.
+            loop.call_soon_threadsafe(start)
+        return future
 
     threading.Thread(target=serve, name="feedline-map", daemon=True).start()
     try:
-        yield lambda *call, **given: asyncio.run_coroutine_threadsafe(limited(*call, **given), loop)
+        yield submit
     finally:
         loop.call_soon_threadsafe(stop.set)
 

@@ -69,11 +69,14 @@ def with_inputs(pipe: Any, replacements: dict[int, Any]) -> Any:
     return twin
 
 
-def prepare(root: Any, *, plain: bool = False, builtin: bool = False) -> Operator:
+def prepare(
+    root: Any, *, plain: bool = False, builtin: bool = False, shuffle: bool | None = None
+) -> Operator:
     """Copy a graph into numbered operators, with users' own pipes wrapped as `Opaque`.
 
     A pipe that is read twice keeps one number, so both readers see the same shuffle. With
     `plain`, users' pipes read their inputs themselves. `builtin` ignores the root's `__iter__`.
+    `shuffle` turns every shuffle on or off.
     """
     done: dict[int, Operator] = {}
 
@@ -84,6 +87,9 @@ def prepare(root: Any, *, plain: bool = False, builtin: bool = False) -> Operato
             else:
                 held = inputs_of(pipe) if isinstance(pipe, Pipe) and not plain else []
                 node = Opaque(pipe, held, *map(visit, held))
+            switch = node.source if isinstance(node, Opaque) else node
+            if shuffle is not None and hasattr(type(switch), "set_shuffle"):
+                switch.set_shuffle(shuffle)
             node._number = len(done)
             done[id(pipe)] = node._prepared()
         return done[id(pipe)]

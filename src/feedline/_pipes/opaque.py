@@ -29,6 +29,8 @@ class Opaque(Operator):
 
     #: Set by the planner: the most items to read at once.
     _unit = 64
+    #: Set by the planner: only the trainer's process reads it, so workers need no copy.
+    _stays = False
 
     def __init__(self, source: Any, held: Sequence[Any] = (), *inputs: Operator) -> None:
         super().__init__(*inputs)
@@ -62,6 +64,14 @@ class Opaque(Operator):
         except (TypeError, NotImplementedError):
             return None
 
+    @property
+    def one_shot(self) -> bool:
+        """Whether it is an iterator. Read in a copy, it would give the same items in each pass."""
+        return isinstance(self.source, Iterator) and not isinstance(self.source, Pipe)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "source": None} if self._stays else vars(self)
+
     def _iterator(self, source: Any) -> Iterator[Any]:
         return own_iterator(source)
 
@@ -83,6 +93,8 @@ class Opaque(Operator):
             unit=partial(unit_size, most=self._unit),
             start=partial(self._iterator, source),
             generators=Private.seeded(seed) if run.host.reseeds else None,
+            # Upstream of a sharding point it has to yield everything, even if it could split itself.
+            setting=None if self._private else run.host.alone,
             inputs=cursors,
         )
 

@@ -47,8 +47,8 @@ class Operator(Pipe[Any]):
 
     #: Set by `prepare`: identifies the operator in seeds and shared state.
     _number = 0
-    #: Set by `split`: whether a sharding point is upstream.
-    _private = False
+    #: Set by `split`: what is split at or before it, "ranks" and "lanes".
+    _private: tuple[str, ...] = ()
     #: Set by `random_split` on what precedes it: the seed for every pass.
     _fixed_seed: int | None = None
 

@@ -85,8 +85,9 @@ class Reading(Cursor):
         generators: Private | None = None,
         setting: AbstractContextManager[Any] | None = None,
         inputs: Sequence[Cursor] = (),
+        quiet: bool = False,
     ) -> None:
-        self.inputs = inputs
+        self.inputs, self._quiet = inputs, quiet
         self._source, self._run, self._label, self._unit = source, run, label, unit
         self._start = start or (lambda: iter(source))
         self._generators, self._setting = generators, setting or nullcontext()
@@ -156,7 +157,7 @@ class Reading(Cursor):
         iterator = self._start()
         restore(iterator, snapshot.get("iterator"))
         self._stateful = is_stateful(self._source) or is_stateful(iterator)
-        if self._position and not self._snapshot_at and not self._stateful:
+        if self._position and not self._snapshot_at and not (self._stateful or self._quiet):
             self._run.host.replaying(self._label, self._position)
         self._iterator = iterator
         return iterator

@@ -55,6 +55,10 @@ class Terms(NamedTuple):
     #: The number of readers that a block-wise shuffle was laid out for.
     readers: int = 1
     skip: bool = False
+    #: The seed that torch would draw for a random sampler, or for the shuffles of its own pipes.
+    order: int = 0
+    #: The streams that other ranks left unfinished, after a change in the number of ranks.
+    carried: Any = None
     #: Whether a length that is only declared will do, as it does for `len`.
     declared: bool = False
 
@@ -81,6 +85,7 @@ class Trace:
     #: Time by stage, in the tasks that are timed.
     seconds: Counter[str] | None = None
     nested: float = 0.0
+    timings: int = 0
     #: After a crash: told of each sample and stage before it runs.
     witness: Callable[[str, Any], None] | None = None
     #: After a crash: the samples that cause it, with the stage and error to record for each.
@@ -95,8 +100,11 @@ class Trace:
 
     def sample(self, item: Any = _END) -> str:
         if self.trail is not None and (source := self.trail[0]) is not None:
-            return source._locate(self.key())
-        place = "an item" if self.trail is None else f"item {self.key()} of the stream"
+            place = source._locate(self.key())
+            if not source.inputs:  # Otherwise that is a file of many samples.
+                return place
+        else:
+            place = "an item" if self.trail is None else f"item {self.key()} of the stream"
         if isinstance(item, dict):
             item = item.get("__key__", item.get("path", item))
         return place if item is _END else f"{place} ({_brief.repr(item)})"
@@ -138,9 +146,12 @@ class Run:
             return operator._fixed_seed
         terms = self.terms
         key = [terms.seed, operator._number, *terms.passes]
-        if operator._private and (terms.rank.part or terms.lane.part or terms.starts):
+        if split := operator._private:
+            rank = terms.rank.part if "ranks" in split else 0
+            lane = terms.lane.part if "lanes" in split else 0
             resumed_at = sum(at[1] for at in terms.starts.values()) if terms.starts else 0
-            key += -1, terms.rank.part, terms.lane.part, resumed_at
+            if rank or lane or resumed_at:
+                key += -1, rank, lane, resumed_at
         return derive(*key)
 
     def precedes_start(self, operator: Operator) -> bool:
@@ -211,6 +222,7 @@ class Run:
             item = next(items, _END)
             spent = perf_counter() - began
             seconds[label] += spent - trace.nested
+            trace.timings += 1
             trace.nested, trace.stage = outer + spent, caller
             if witness:
                 witness("stage", caller)

@@ -239,7 +239,7 @@ def split(pipe: Operator, over: str, readers: int) -> Operator:
 
     def visit(node: Operator) -> Operator:
         if id(node) not in done:
-            done[id(node)] = rebuilt(divided(node), *sources(node), _private=True)
+            done[id(node)] = rebuilt(divided(node), *sources(node), _private=(*node._private, over))
         return done[id(node)]
 
     def is_end(node: Operator) -> bool:

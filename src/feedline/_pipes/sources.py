@@ -6,18 +6,22 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline._pipes.base import Pipe
 from feedline._pipes.cursor import Cursor, State
 from feedline._pipes.opaque import Opaque
-from feedline._pipes.operator import Indices, Operator, Seeking, Stateless, name_of
+from feedline._pipes.operator import Indices, Operator, Reindex, Seeking, Stateless, name_of
 from feedline._pipes.run import SKIPPED, Run
+from feedline._sources.ahead import Strides, started
 from feedline._sources.base import Rows, Shards
+from feedline._sources.per_process import PerProcess
+from feedline._sources.urls import is_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -203,7 +207,7 @@ class RowSource(Source):
         return f"sample {key} ({self.rows.locate(key)})"
 
     def _table(self, positions: Indices, run: Run) -> pa.Table | None:
-        run.follow(self, positions.tolist())
+        run.follow(self, positions.data)  # Gives Python integers, without making them all.
         return self.rows.table(positions)
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
@@ -229,6 +233,24 @@ def portions(pipe: Operator, positions: Indices, rows_each: int = 1) -> list[Ind
     size = pipe.rows.row_bytes * rows_each if isinstance(pipe, RowSource) else 0
     count = min(len(positions), -(-len(positions) * size // _BYTES_AT_ONCE))
     return np.array_split(positions, count) if count > 1 else [positions]
+
+
+def is_stacked(pipe: Operator) -> bool:
+    """Whether its items are entries of a reader's arrays, in some order."""
+    while isinstance(pipe, Reindex) and type(pipe)._fetch is Reindex._fetch and pipe._indexed:
+        pipe = pipe.inputs[0]
+    return isinstance(pipe, RowSource) and pipe.rows.stacked
+
+
+def arrays_of(pipe: Operator, positions: Indices, run: Run) -> dict[str, Any] | None:
+    """These items of a pipe as one array for each key, if it `is_stacked`."""
+    if run.trace.witness is not None or not is_stacked(pipe):
+        return None
+    while isinstance(pipe, Reindex):
+        positions, pipe = pipe._positions(positions, run), pipe.inputs[0]
+    assert isinstance(pipe, RowSource)
+    run.follow(pipe, positions.data)
+    return next(run.timed(pipe, map(pipe.rows.arrays, [positions])))  # type: ignore[no-any-return]
 
 
 class ShardList(Source):
@@ -264,26 +286,40 @@ class ShardReader(Stateless):
     def __init__(self, shards: Shards, name: str) -> None:
         super().__init__(ShardList(shards))
         self.shards, self._name = shards, name
+        self._strides = PerProcess(partial(Strides, shards.read, len(shards)))
 
     @property
     def _label(self) -> str:
         return self._name
 
+    def _locate(self, key: Any) -> str:
+        return self.shards.locate(key)
+
     def rows(self, shard: int, run: Run) -> Iterator[Any]:
-        """One file's rows. A failure names the file, whichever files are open beside it."""
-        source, trace = ShardList(self.shards), run.trace
+        """One file's rows. The download of a remote file starts now."""
+        if shard is SKIPPED:
+            return iter(())
+        rows = self.shards.read(shard)
+        return self._named(started(rows) if is_url(self._locate(shard)) else rows, shard, run)
+
+    def _named(self, rows: Iterator[Any], shard: int, run: Run) -> Iterator[Any]:
+        """Let a failure name the file, whichever files are open beside it."""
+        trace, trail = run.trace, (self, [shard], iter(()))
         try:
-            for row in self.shards.read(shard):
+            for row in rows:
+                trace.trail = trail
                 if isinstance(row, Exception):
-                    trace.trail = source, [shard], iter(())
                     run.fail(self, row)
                 else:
                     yield row
         except Exception as error:
-            trace.trail = source, [shard], iter(())
+            trace.trail = trail
             run.fail(self, error)
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         for shard in items:
-            if shard is not SKIPPED:
+            # A worker cannot tell which files will come to it.
+            if shard is SKIPPED or get_worker_info() or not is_url(self._locate(shard)):
                 yield from self.rows(shard, run)
+            else:
+                yield from self._named(self._strides.get().open(shard), shard, run)

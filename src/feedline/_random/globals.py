@@ -8,6 +8,7 @@ copied as raw bytes where their layout is as expected.
 import ctypes
 import random
 import sys
+import zlib
 from array import array
 from base64 import b64decode, b64encode
 from functools import lru_cache
@@ -128,6 +129,12 @@ def seed_as_worker(base_seed: int, worker: int) -> None:
     entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     _use_twister()
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+
+
+def torch_place() -> list[int]:
+    """Which block of words torch's generator is drawing from, and how many it has drawn."""
+    state = _torch.get_state().numpy()
+    return [zlib.crc32(state[24 : 24 + 624 * 8]), int(state[16:24].view(np.int64)[0])]
 
 
 def moved(before: Globals, after: Globals) -> list[str]:

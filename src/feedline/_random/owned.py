@@ -27,12 +27,12 @@ _SMALL = 64
 _MOST_OBJECTS = 20_000
 
 
-def find(roots: Iterable[object]) -> list[Any]:
+def find(roots: Iterable[object], ignored: object = None) -> list[Any]:
     """Generators in attributes, closures, small containers and the globals that code names."""
     found = []
     queue = deque(roots)
     # Holding each object keeps its id from being reused.
-    seen: dict[int, object] = {}
+    seen: dict[int, object] = {id(ignored): ignored}
     while queue and len(seen) < _MOST_OBJECTS:
         value = queue.popleft()
         if type(value) in _PLAIN or id(value) in seen or id(value) in _GLOBAL:
@@ -171,11 +171,15 @@ def decode(state: Any) -> Any:
 class Owned:
     """The generators reachable from some objects, to be reseeded together."""
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self.generators = find(roots)
+    def __init__(self, roots: Iterable[object], ignored: object = None) -> None:
+        self.generators = find(roots, ignored)
         # Generators seeded alike, such as one for an image and one for its mask, stay alike.
         first: dict[str, int] = {}
-        states = (repr(encode(state)) for state in self.take())
+        states = (
+            [repr(encode(s)) for s in self.take()]
+            if self.generators[1:]
+            else self.generators and [""]
+        )
         self._families = [first.setdefault(state, len(first)) for state in states]
 
     def take(self) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Runs jobs on workers, and brings their results back. It knows nothing of pipes."""

@@ -1,0 +1,77 @@
+"""What a new process must not take over from its parent: file offsets and thread pools."""
+
+from __future__ import annotations
+
+import functools
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+#: The descriptor and offset of each file that is open for reading only.
+OpenFiles = list[tuple[int, int]]
+
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "NUMEXPR_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def open_files() -> OpenFiles:
+    if not os.path.isdir("/proc/self/fd"):
+        return []
+    import fcntl
+
+    files = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # Such as the listing's own, which is closed by now.
+            mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if mode == os.O_RDONLY and stat.S_ISREG(os.fstat(fd).st_mode):
+                files.append((fd, os.lseek(fd, 0, os.SEEK_CUR)))
+    return files
+
+
+def reopen(files: OpenFiles) -> None:
+    """Forked processes share each file's offset, which garbles zip and HDF5 reads."""
+    for fd, offset in files:
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, fd, os.get_inheritable(fd))
+            os.close(own)
+
+
+@functools.lru_cache(maxsize=1)
+def _blas(modules_loaded: int) -> Any:
+    """Finding the libraries takes milliseconds, so it is repeated only after an import."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def limit_later_libraries() -> None:
+    os.environ.update(_ONE_THREAD)
+
+
+@contextmanager
+def single_threaded(forking: bool) -> Iterator[None]:
+    """Start workers within this. A pool that is resized after a fork can hang or spin."""
+    with ExitStack() as undo:
+        for name in _ONE_THREAD:
+            if name in os.environ:
+                undo.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                undo.callback(os.environ.pop, name, None)
+        limit_later_libraries()
+        if forking:
+            undo.enter_context(_blas(len(sys.modules)).limit(limits=1))
+            if (cv2 := sys.modules.get("cv2")) is not None and cv2.getNumThreads() > 1:
+                undo.callback(cv2.setNumThreads, cv2.getNumThreads())
+                cv2.setNumThreads(1)
+        yield

@@ -1,0 +1,179 @@
+"""Jobs, and the crews that run them.
+
+A job is a generator that runs on one worker. Each value that it yields or returns comes back as a
+reply. It pauses when its credits are spent, so that it cannot run far ahead of its reader.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from feedline._engine.notices import announce
+
+#: Messages to a worker, and from it.
+START, GRANT, CANCEL, REPLY, RETURN, RAISE, NOTE, NOTICE = range(8)
+
+Message = tuple[Any, ...]
+Body = Callable[..., Generator[Any, None, Any]]
+#: Tells the current job's caller something at once, in case the worker dies: (name, value).
+Tell = Callable[[str, Any], None]
+#: Called once in each worker, with its number. Its result is each job's first argument.
+Setup = Callable[[int, Tell], Any]
+
+
+class WorkerDied(RuntimeError):
+    """Ends each unfinished job of a dead worker. The next job there starts a new one."""
+
+    def __init__(self, worker: str, cause: str) -> None:
+        super().__init__(worker, cause)
+        self.worker, self.cause = worker, cause
+
+    def __str__(self) -> str:
+        return f"DataLoader worker {self.worker} {self.cause}"
+
+
+class Job:
+    """The caller's view of a job."""
+
+    __slots__ = ("done", "error", "nbytes", "notes", "number", "replies", "worker")
+
+    def __init__(self, number: int, worker: int) -> None:
+        self.number, self.worker = number, worker
+        self.replies: deque[Any] = deque()
+        self.notes: dict[str, Any] = {}
+        self.done = False
+        self.error: BaseException | None = None
+        self.nbytes = 0
+
+
+class Crew(ABC):
+    """Workers, each started with its first job. One thread uses a crew, and nothing runs for it
+    in the background: replies arrive in `pump`."""
+
+    def __init__(self, size: int, setup: Setup) -> None:
+        self.size, self.setup = size, setup
+        self._jobs: dict[int, Job] = {}
+        self._numbers = itertools.count()
+
+    def start(self, worker: int, body: Body, *args: Any, credits: int = sys.maxsize) -> Job:
+        """Queue `body(context, *args)`. A worker always goes on with its oldest job that can."""
+        job = Job(next(self._numbers), worker)
+        self._post(worker, (START, job.number, body, args, credits))
+        self._jobs[job.number] = job
+        return job
+
+    def grant(self, job: Job) -> None:
+        """Allow one more reply."""
+        if not job.done:
+            self._post(job.worker, (GRANT, job.number))
+
+    def cancel(self, job: Job) -> None:
+        if self._jobs.pop(job.number, None):
+            self._post(job.worker, (CANCEL, job.number))
+        job.replies.clear()
+        job.done = True
+
+    def _deliver(self, kind: int, number: int, value: Any, nbytes: int = 0) -> None:
+        if kind == NOTICE:
+            announce(*value)
+        elif (job := self._jobs.get(number)) is None:
+            return
+        elif kind == NOTE:
+            job.notes[value[0]] = value[1]
+        else:
+            job.nbytes += nbytes
+            if kind == RAISE:
+                job.error = value
+            elif value is not None:
+                job.replies.append(value)
+            if kind != REPLY:
+                job.done = True
+                del self._jobs[number]
+
+    def _bury(self, worker: int, death: WorkerDied) -> None:
+        announce("log", f"{death}. Its work is redone by a new one.")
+        for job in [job for job in self._jobs.values() if job.worker == worker]:
+            self._deliver(RAISE, job.number, death)
+
+    @abstractmethod
+    def _post(self, worker: int, message: Message) -> None:
+        """Send a message without waiting."""
+
+    @abstractmethod
+    def launch(self, workers: Iterable[int]) -> None:
+        """Start these workers together, unless they are running."""
+
+    @abstractmethod
+    def pump(self, timeout: float) -> None:
+        """Take in what has arrived. If nothing has, wait that long at most."""
+
+    @abstractmethod
+    def stack(self, worker: int) -> str:
+        """Where a worker is in its code."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers promptly, whatever they are doing."""
+
+    def pids(self) -> list[int]:
+        """The workers' processes on this machine."""
+        return []
+
+
+def serve(
+    worker: int,
+    setup: Setup,
+    receive: Callable[[bool], list[Message] | None],
+    send: Callable[[int, int, Any], None],
+) -> None:
+    """A worker's life. `receive(wait)` gives the new messages, or None when it is to stop."""
+    jobs: dict[int, Generator[Any, None, Any]] = {}
+    credits: dict[int, int] = {}
+    current: int | None = None
+    try:
+        context, failure = setup(worker, lambda *note: send(NOTE, current or 0, note)), None
+    except Exception as error:
+        context, failure = None, error
+    try:
+        while (messages := receive(not any(credits.values()))) is not None:
+            for kind, number, *details in messages:
+                if kind == START and failure is not None:
+                    send(RAISE, number, failure)
+                elif kind == START:
+                    body, args, credits[number] = details
+                    jobs[number] = body(context, *args)
+                elif kind == GRANT and number in jobs:
+                    credits[number] += 1
+                elif kind == CANCEL and number in jobs:
+                    del credits[number]
+                    jobs.pop(number).close()
+            current = next((number for number, left in credits.items() if left), None)
+            if current is not None:
+                credits[current] -= 1
+                if not _step(current, jobs[current], send):
+                    del credits[current]
+                    jobs.pop(current).close()
+    finally:
+        for job in jobs.values():
+            job.close()
+
+
+def _step(
+    number: int, job: Generator[Any, None, Any], send: Callable[[int, int, Any], None]
+) -> bool:
+    """Send a job's next reply, and say whether it has more."""
+    try:
+        try:
+            kind, value = REPLY, next(job)
+        except StopIteration as stop:
+            kind, value = RETURN, stop.value
+        send(kind, number, value)
+    except Exception as error:
+        send(RAISE, number, error)
+        return False
+    return kind == REPLY

@@ -1,0 +1,202 @@
+"""Workers in processes. Each has its own socket, so that one's death harms no other."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import pickle
+import selectors
+import signal
+import socket
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
+from typing import Any
+
+from feedline._engine import slabs, worker
+from feedline._engine.channel import Channel, Selector, private
+from feedline._engine.inheritance import open_files, single_threaded
+from feedline._engine.jobs import RAISE, Crew, Message, Setup, WorkerDied
+from feedline._engine.pickling import dumps
+from feedline._engine.shipping import Shipment
+from feedline._engine.worker import SLAB, STACK_SIGNAL, Unsendable
+
+#: How long workers together may take to finish by themselves, before they are killed.
+_GRACE = 0.3
+
+
+@dataclass(slots=True)
+class _Member:
+    number: int
+    process: Any
+    channel: Channel
+    lifeline: socket.socket
+    leases: slabs.Leases = field(default_factory=slabs.Leases)
+    writing: bool = False
+
+
+class ProcessCrew(Crew):
+    def __init__(self, size: int, setup: Setup, context: Any) -> None:
+        super().__init__(size, setup)
+        self._context = context
+        self._members: dict[int, _Member] = {}
+        self._selector = Selector()
+        weakref.finalize(self, _dismiss, self._members, os.getpid())
+
+    def launch(self, workers: Iterable[int]) -> None:
+        if not (missing := [number for number in workers if number not in self._members]):
+            return
+        method = self._context.get_start_method()
+        with ExitStack() as stack:
+            setup: Any = self.setup
+            if method == "fork":
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+                source, files = (lambda: setup), open_files()
+            else:
+                source, files = Shipment(setup), []  # type: ignore[assignment]
+                stack.callback(source.close)  # type: ignore[attr-defined]
+            stack.enter_context(single_threaded(method == "fork"))
+            stack.enter_context(_interrupt_held(method))
+            for number in missing:
+                self._launch(number, source, files)
+
+    def _launch(self, number: int, setup: Any, files: Any) -> None:
+        (ours, theirs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        channel = Channel(ours)
+        private.add(lifeline)
+        with theirs, their_lifeline:
+            args = number, setup, theirs, their_lifeline, files, slabs.CAN_SHARE
+            process = self._context.Process(
+                target=worker.main, args=args, name=f"feedline-{number}", daemon=True
+            )
+            try:
+                process.start()
+            except BaseException:
+                channel.close()
+                lifeline.close()
+                raise
+        member = self._members[number] = _Member(number, process, channel, lifeline)
+        self._selector.register(ours, selectors.EVENT_READ, member)
+
+    def _post(self, number: int, message: Message) -> None:
+        if number not in self._members:
+            self.launch([number])
+        member = self._members[number]
+        try:
+            frame = dumps((member.leases.returned(), message))
+        except Exception as error:
+            raise Unsendable(str(error)) from error
+        with suppress(ConnectionError):  # `pump` will find that it is dead.
+            member.channel.post(frame)
+        self._watch(member)
+
+    def _watch(self, member: _Member) -> None:
+        if member.writing != bool(member.channel.outbox):
+            member.writing = not member.writing
+            events = selectors.EVENT_READ | selectors.EVENT_WRITE * member.writing
+            self._selector.modify(member.channel.socket, events, member)
+
+    def pump(self, timeout: float) -> None:
+        ready = self._selector.select(timeout)
+        for key, _ in ready:
+            member: _Member = key.data
+            if member.writing:
+                with suppress(ConnectionError):
+                    member.channel.flush()
+                self._watch(member)
+            if (frames := member.channel.receive()) is None:
+                self._replace(member)
+            else:
+                for frame in frames:
+                    self._take(member, frame)
+        if timeout and not ready:  # A grandchild may hold a dead worker's socket open.
+            for member in [m for m in self._members.values() if not m.process.is_alive()]:
+                self._replace(member)
+
+    def _take(self, member: _Member, frame: bytearray) -> None:
+        kind, number, places, body = marshal.loads(frame)
+        if kind == SLAB:
+            member.leases.update(number, places, member.channel.fds.popleft() if places else None)
+            return
+        buffers = [member.leases.take(*place) for place in places]
+        nbytes = len(frame) + sum(map(len, buffers))
+        try:
+            value = pickle.loads(body or buffers.pop().data, buffers=buffers)
+        except Exception as error:
+            kind, value = RAISE, error
+        self._deliver(kind, number, value, nbytes)
+
+    def _replace(self, member: _Member) -> None:
+        self._selector.unregister(member.channel.socket)
+        del self._members[member.number]
+        pid = member.process.pid
+        (code,) = _dismiss({member.number: member}, os.getpid())
+        cause = f"exited unexpectedly with exit code {code}"
+        if code < 0:
+            cause = f"was killed by signal {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+        self._bury(member.number, WorkerDied(f"{member.number} (pid {pid})", cause))
+
+    def stack(self, worker: int) -> str:
+        if (member := self._members.get(worker)) is None or STACK_SIGNAL is None:
+            return ""
+        os.kill(member.process.pid, STACK_SIGNAL)
+        text = b""
+        member.lifeline.settimeout(0.5)
+        with suppress(OSError):
+            while part := member.lifeline.recv(2**16):
+                text += part
+                member.lifeline.settimeout(0.05)
+        return text.decode(errors="replace")
+
+    def pids(self) -> list[int]:
+        return [member.process.pid for member in self._members.values()]
+
+    def close(self) -> None:
+        self._jobs.clear()
+        self._selector = Selector()
+        _dismiss(self._members, os.getpid())
+
+
+def _dismiss(members: dict[int, _Member], owner: int) -> list[int]:
+    """Stop these workers, and give their exit codes."""
+    if os.getpid() != owner:
+        return []
+    leaving, codes = list(members.values()), []
+    members.clear()
+    deadline = time.monotonic() + _GRACE
+    try:
+        for member in leaving:
+            member.channel.close()
+            member.leases.clear()
+        for member in leaving:
+            member.process.join(max(0, deadline - time.monotonic()))
+    finally:
+        for member in leaving:
+            member.process.kill()
+            member.lifeline.close()
+    for member in leaving:
+        member.process.join()
+        codes.append(member.process.exitcode or 0)
+        with suppress(ValueError):  # Another handler of SIGCHLD has reaped it.
+            member.process.close()
+    return codes
+
+
+@contextmanager
+def _interrupt_held(method: str) -> Iterator[None]:
+    """Workers inherit the block, so Ctrl-C cannot hit one before it ignores that signal."""
+    if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    if method == "spawn":
+        resource_tracker.ensure_running()  # Starting it would lift the block.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

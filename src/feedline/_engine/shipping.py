@@ -1,0 +1,179 @@
+"""Getting a dataset to workers that are not forked.
+
+Functions and classes without an importable name travel by value. Large arrays are written once to
+an anonymous file, which every worker maps copy-on-write, as a fork would.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+from collections.abc import Iterator
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from feedline._collate import LARGE
+from feedline._engine import pickling
+from feedline._engine.slabs import CAN_SHARE, mapped
+from feedline._random.owned import attributes
+
+
+def _reopened(path: str, dtype: Any, mode: Any, offset: int, shape: Any, order: Any) -> Any:
+    return np.memmap(path, dtype, mode, offset, shape, order)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.classes: dict[type, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.memmap and isinstance(value.base, mmap.mmap) and value.mode != "c":
+            mode, order = value.mode.replace("w", "r"), "F" if np.isfortran(value) else "C"
+            return _reopened, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+        if kind is np.memmap:
+            return pickling.reduce_array(value)
+        if isinstance(value, torch.Tensor) and not _is_shared(value):
+            return pickling.reduce_tensor(value.detach() if _is_bare(value) else value)
+        # These are how sockets, connections and shared tensors reach a process as it starts.
+        if reducer := reduction.ForkingPickler._extra_reducers.get(kind):  # type: ignore[attr-defined]
+            if kind.__module__ not in ("builtins", "functools"):
+                return reducer(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.classes[value] = id(value)
+        return reduced
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_shared()
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor))
+
+
+class Shipment:
+    """Pickles a value anew for each worker as it starts, when locks and descriptors can travel."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._file = open(os.memfd_create("feedline"), "r+b") if CAN_SHARE else None  # noqa: SIM115
+        #: By address and size. Holding each buffer keeps its address from being reused.
+        self._written: dict[tuple[int, int], tuple[int, object]] = {}
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _write(self, data: Any) -> tuple[int, int]:
+        assert self._file is not None
+        array = np.frombuffer(data, np.uint8)
+        key = array.__array_interface__["data"][0], len(array)
+        if key not in self._written:
+            offset = self._file.seek(-self._file.tell() % 64, os.SEEK_CUR)
+            self._file.write(array.data)
+            self._written[key] = offset, array
+        return self._written[key][0], len(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        places: list[tuple[int, int]] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            if small := self._file is None or buffer.raw().nbytes < LARGE:
+                return small
+            places.append(self._write(buffer.raw()))
+            return False
+
+        file = io.BytesIO()
+        pickler = _Pickler(file, 5, buffer_callback=keep_inside)
+        try:
+            pickler.dump(self._value)
+            pickler.dump(pickler.classes)
+        except Exception as error:
+            raise TypeError(
+                f"{culprit(self._value)} cannot be sent to the workers: {error}\n"
+                "Create it on first use inside the worker, or in a worker_init_fn, or pass "
+                'multiprocessing_context="fork" or executor="thread".'
+            ) from error
+        if self._file is None:
+            return _Arrival, (file.getvalue(), [], None)
+        # Through the start-up pipe, a long pickle would make the workers start one by one.
+        places.append(self._write(file.getvalue()))
+        self._file.flush()
+        return _Arrival, (None, places, reduction.DupFd(self._file.fileno()))
+
+
+class _Arrival:
+    """Unpickles when called, so that a failure is reported like any other in a worker."""
+
+    def __init__(self, body: Any, places: list[tuple[int, int]], fd: Any) -> None:
+        self._body, self._places, self._fd = body, places, fd and fd.detach()
+
+    def __call__(self) -> Any:
+        buffers = []
+        if self._body is None:
+            memory = mapped(self._fd, max(map(sum, self._places)), shared=False)
+            os.close(self._fd)
+            *buffers, self._body = (memory[at : at + size] for at, size in self._places)
+        unpickler = pickle.Unpickler(io.BytesIO(self._body), buffers=buffers)
+        self._body = None
+        value = unpickler.load()
+        pickling.parent_ids.update(unpickler.load())
+        return value
+
+
+def culprit(value: Any) -> str:
+    """The path of attributes to something that cannot be pickled, from the last user's object."""
+    path, seen = type(value).__name__, set()
+    while id(value) not in seen:
+        seen.add(id(value))
+        found = next(((step, held) for step, held in _parts(value) if _fails(held, seen)), None)
+        if found is None:
+            break
+        ours = type(found[1]).__module__.startswith("feedline.")
+        anew = path.startswith("feedline") or type(value).__module__.startswith("feedline.")
+        value = found[1]
+        name = getattr(value, "__name__", type(value).__name__)
+        path = (
+            "feedline"
+            if ours or (anew and _is_container(value))
+            else name
+            if anew
+            else path + found[0]
+        )
+    return path
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if _is_container(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"[{key!r}]", held) for key, held in items)
+    for name, cell in zip(
+        getattr(getattr(value, "__code__", None), "co_freevars", ()),
+        getattr(value, "__closure__", None) or (),
+        strict=True,
+    ):
+        yield f"'s variable {name}", cell.cell_contents
+    yield from ((f".{name}", held) for name, held in attributes(value).items())
+
+
+def _fails(value: Any, seen: set[int]) -> bool:
+    if id(value) in seen:
+        return False
+    try:
+        _Pickler(io.BytesIO(), 5, buffer_callback=lambda _: False).dump(value)
+    except Exception:
+        return True
+    return False

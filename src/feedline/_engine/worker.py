@@ -1,0 +1,162 @@
+"""Inside a worker process."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import gc
+import marshal
+import multiprocessing
+import os
+import pickle
+import selectors
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline._collate import LARGE
+from feedline._engine import notices
+from feedline._engine.channel import Channel, private
+from feedline._engine.inheritance import OpenFiles, limit_later_libraries, reopen
+from feedline._engine.jobs import NOTICE, RAISE, Message, Setup, Tell, serve
+from feedline._engine.pickling import dumps, with_traceback
+from feedline._engine.slabs import CAN_SHARE, Bytes, Pool
+
+#: The kind of frame that announces a slab. The other kinds are in `jobs.py`.
+SLAB = -1
+#: Asks a worker for its stack. Its default action is none, so it is safe before the handler is set.
+STACK_SIGNAL = getattr(signal, "SIGURG", None)
+
+#: The slabs of this process, if it is a worker.
+pool: Pool | None = None
+
+
+def main(
+    number: int,
+    setup: Callable[[], Setup],
+    end: socket.socket,
+    lifeline: socket.socket,
+    files: OpenFiles,
+    shares: bool,
+) -> None:
+    global pool
+    gc.freeze()  # A collection would write to every inherited object, and so copy its page.
+    _die_with_parent(lifeline)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    if STACK_SIGNAL is not None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        faulthandler.register(STACK_SIGNAL, lifeline.fileno())
+    multiprocessing.current_process().daemon = False  # A daemon may have no workers of its own.
+    reopen(files)
+    limit_later_libraries()
+    torch.set_num_threads(1)
+    if (arrow := sys.modules.get("pyarrow")) is not None:
+        arrow.set_cpu_count(1)
+    _keep_freed_memory()
+    link = _Link(number, Channel(end), shares and CAN_SHARE)
+    pool = link.pool
+    notices.forward = lambda *notice: link.send(NOTICE, 0, notice)
+
+    def set_up(worker: int, tell: Tell) -> Any:
+        return setup()(worker, tell)
+
+    with suppress(ConnectionError):
+        serve(number, set_up, link.receive, link.send)
+
+
+def _die_with_parent(lifeline: socket.socket) -> None:
+    """The parent never writes to this socket, so it becomes readable only when it is closed."""
+    private.add(lifeline)
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel sends the signal, so this works inside native code that holds the GIL too.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with suppress(BlockingIOError):
+            lifeline.recv(1)
+            os._exit(1)
+    else:
+        threading.Thread(target=lambda: (lifeline.recv(1), os._exit(1)), daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, so each sample would fault its pages in anew."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 256 * 2**20)
+        mallopt(mmap_threshold, 32 * 2**20)
+
+
+class _Link:
+    """The worker's end. A frame is (kind, job, places of large buffers in slabs, pickle)."""
+
+    def __init__(self, number: int, channel: Channel, shares: bool) -> None:
+        self._name, self._channel, self._shares = f"worker process {number}", channel, shares
+        self._lock = threading.RLock()
+        self.pool = Pool(self._announce if shares else None)
+
+    def _announce(self, slab: int, size: int, fd: int | None) -> None:
+        with self._lock:
+            self._channel.send(marshal.dumps((SLAB, slab, size, None)), fd)
+
+    def receive(self, wait: bool) -> list[Message] | None:
+        if wait:
+            self._channel.wait(selectors.EVENT_READ)
+        if (frames := self._channel.receive()) is None:
+            return None
+        messages = []
+        for returned, message in map(pickle.loads, frames):
+            self.pool.release(returned)
+            messages.append(message)
+        return messages
+
+    def send(self, kind: int, job: int, value: Any) -> None:
+        large: list[Bytes] = []
+
+        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes >= LARGE:
+                large.append(np.frombuffer(raw, np.uint8))
+            return raw.nbytes < LARGE
+
+        if kind == RAISE:
+            with_traceback(value, self._name)
+        try:
+            body: bytes | None = dumps(value, keep_inside if self._shares else None)
+        except Exception as error:
+            raise Unsendable(str(error)) from error
+        with self._lock:
+            # A long frame would block us until the reader comes back for it.
+            if self._shares and body is not None and len(body) >= LARGE // 2:
+                large.append(np.frombuffer(body, np.uint8))
+                body = None
+            self._channel.send(marshal.dumps((kind, job, self._placed(large), body)))
+
+    def _placed(self, buffers: list[Bytes]) -> list[tuple[int, int, int]]:
+        """Where each buffer is. Those that are in no slab yet are copied into one."""
+        places = [self.pool.lend(buffer) for buffer in buffers]
+        room = [
+            0 if place else -(-len(b) // 64) * 64 for b, place in zip(buffers, places, strict=True)
+        ]
+        if any(room):
+            slab = self.pool.allocate(sum(room))
+            for index, buffer in enumerate(buffers):
+                if room[index]:
+                    slab[: len(buffer)] = buffer
+                    places[index], slab = self.pool.lend(slab), slab[room[index] :]
+        return [(*place, len(b)) for b, place in zip(buffers, places, strict=True) if place]
+
+
+class Unsendable(TypeError):
+    """A result that cannot be pickled. The caller knows which stage made it."""

@@ -1,0 +1,1 @@
+"""The loader: options, epochs, ranks, state and the hand-over to the training loop."""

@@ -1,0 +1,273 @@
+"""The iterator of a loader. It owns the workers, and starts and ends passes."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any, Self
+
+from feedline._engine.notices import announce
+from feedline._engine.slabs import Pool
+from feedline._loader.draws import Draws, put_generators, was_restored
+from feedline._loader.epochs import Epochs
+from feedline._loader.evening import END, forget_padded, mark_padded
+from feedline._loader.passes import Pass
+from feedline._loader.recipe import Recipe
+from feedline._loader.state import Saved
+from feedline._loader.stats import Ledger
+from feedline._plan.host import Place
+from feedline._plan.plan import Plan
+from feedline._plan.resident import Brief, Crews
+from feedline._random.seeds import derive
+
+
+class Batches(Iterator[Any]):
+    """With persistent workers, the loader keeps it and calls `reset` for each epoch."""
+
+    def __init__(
+        self, epochs: Epochs, ledger: Ledger, pool: Pool, hand_over: Callable[[Any], Any] | None
+    ) -> None:
+        self._epochs, self._ledger, self._pool, self._hand_over = epochs, ledger, pool, hand_over
+        self._pid = os.getpid()
+        self._crews: Crews | None = None
+        self._plan: Plan | None = None
+        #: The current pass, and the next if it has been started early.
+        self._pass: Pass | None = None
+        self._ahead: Pass | None = None
+        #: How many more deliveries until the pass counts as an epoch.
+        self._tentative = 0
+        self._superseded = False
+        #: What `len(loader)` said of an iterable dataset, which may be wrong.
+        self.promised: int | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __reduce__(self) -> Any:
+        raise NotImplementedError("A loader's iterator cannot be pickled. Save its state_dict().")
+
+    def __del__(self) -> None:
+        if self._pid == os.getpid():
+            self.close()
+
+    def reset(self, recipe: Recipe, length: Callable[[], int]) -> None:
+        """Start a pass."""
+        self._end_pass()
+        self.recipe, self._length = recipe, length
+        self._start(None)
+
+    def _start(self, redraws: Any) -> None:
+        epochs, recipe = self._epochs, self.recipe
+        epochs.sync()
+        epoch, restored = epochs.upcoming, epochs.restored
+        progress, saved = self._restore(restored) if restored else (None, redraws)
+        epochs.tell(epoch)
+        plan = self._planned(progress and progress["terms"]["readers"])
+        plan.claim()
+        draws = Draws(recipe, epochs, epoch, saved)
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and progress is None and self._is_due(ahead, plan, epoch, draws):
+            current = ahead
+        else:
+            if ahead is not None:
+                ahead.close()
+            current = Pass(recipe, plan, self._place(plan, draws), epoch, draws, progress)
+        self._pass, self._restored = current, restored
+        self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
+        epochs.record, epochs.errors = current.record, current.host.errors
+        epochs.base = draws.base if epochs.base is None or not epochs.keeps_base else epochs.base
+        forget_padded()
+        if self._may_start_early(plan):
+            current.host.on_drained = partial(_start_ahead, weakref.ref(self), epoch + 1)
+        try:
+            current.prefetch()
+        except BaseException:
+            self.close()
+            raise
+
+    def _restore(self, restored: Saved) -> tuple[Any, Any]:
+        """The pass to go on with, and the draws to start from."""
+        body, recipe = restored.body, self.recipe
+        if (progress := body["pass"]) is not None and not progress["over"]:
+            return progress, progress["draws"]
+        if progress is not None:
+            self._finish_again(progress)
+            body["pass"] = None
+        put_generators(recipe.generators, body["generators"])
+        forecast = body["forecast"]
+        return None, None if not forecast or was_restored(forecast["place"]) else forecast["draws"]
+
+    def _finish_again(self, progress: Any) -> None:
+        """Take users' stateful objects through the end of the last epoch, as the saved run did."""
+        recipe, epochs, epoch = self.recipe, self._epochs, progress["epoch"]
+        epochs.tell(epoch)
+        plan = self._planned(progress["terms"]["readers"])
+        draws = Draws(recipe, epochs, epoch, progress["draws"])
+        place = self._place(plan, draws)
+        if recipe.persistent and recipe.sampler is not None:
+            place.crews = None  # The workers will start from this process's dataset.
+        last = Pass(recipe, plan, place, epoch, draws, progress)
+        last.drain()
+        if not recipe.persistent:
+            self._dismiss()
+
+    def _planned(self, readers: int | None) -> Plan:
+        """Persistent workers hold the plan of a pipe or iterable, so it stays while they do."""
+        recipe, readers = self.recipe, readers or self.recipe.share.of
+        if self._plan is not None and self._readers != readers:
+            self._dismiss()
+        if self._plan is None or recipe.sampler is not None:
+            self._plan, self._readers = recipe.plan(self._epochs, readers), readers
+        return self._plan
+
+    def _place(self, plan: Plan, draws: Draws) -> Place:
+        recipe = self.recipe
+        base, rank = draws.base or 0, recipe.share.part
+        if recipe.wishes.seeded and rank and not recipe.iterable:
+            base = derive(base, rank)
+        if self._crews is None and recipe.settings.workers:
+            # The sampler stays here.
+            held = [one for one in self._epochs.told() if not one.samples]
+            followers = tuple(one.target for one in held)
+            brief = Brief(
+                plan.nodes,
+                plan.sources,
+                plan.dataset,
+                plan.lanes_init,
+                followers,
+                recipe.settings,
+                base,
+            )
+            self._crews = Crews(brief)
+            self._ledger.crews = weakref.ref(self._crews)
+        return Place(recipe.settings, self._ledger.meter, self._pool, self._crews, base_seed=base)
+
+    def _may_start_early(self, plan: Plan) -> bool:
+        followed = len(self._epochs.told()) == len(self._epochs.followers)
+        ordered = self.recipe.settings.seeding == "batch" and plan.repeatable
+        return self.recipe.persistent and self.recipe.wishes.seeded and followed and ordered
+
+    def start_ahead(self, epoch: int) -> None:
+        """The workers have the last of this epoch, and would otherwise idle until the next."""
+        if self._ahead is None and self._plan is not None and self._delivered:
+            draws = Draws(self.recipe, self._epochs, epoch)
+            self._ahead = Pass(
+                self.recipe, self._plan, self._place(self._plan, draws), epoch, draws, None
+            )
+            self._ahead.prefetch()
+
+    def _is_due(self, ahead: Pass, plan: Plan, epoch: int, draws: Draws) -> bool:
+        same = ahead.record.plan.fingerprint == plan.fingerprint
+        return same and (ahead.terms.epoch, ahead.terms.seed) == (epoch, draws.seed)
+
+    def __next__(self) -> Any:
+        began = perf_counter()
+        if self._tentative and not self._delivered:
+            self._follow_late_changes()
+        if (current := self._pass) is None:
+            raise StopIteration
+        try:
+            batch, real, mark = current.advance()
+        except Exception as error:
+            if not (current.record.plan.goes_on and "_feedline_blamed" in vars(error)):
+                self._end_pass()
+            raise
+        except BaseException:
+            self.close()
+            raise
+        if batch is END:
+            self._finish(current, mark)
+            raise StopIteration
+        if self._hand_over is not None:
+            batch = self._hand_over(batch)
+        if real is not None:
+            mark_padded(batch, real)
+        self._delivered += 1
+        self._epochs.record = current.record
+        current.record.marks.append(mark)
+        if self._tentative or self.promised is not None:
+            self._count(current)
+        self._ledger.delivered(batch, began)
+        return batch
+
+    def _follow_late_changes(self) -> None:
+        """Until the first batch, `set_epoch` and `load_state_dict` still apply to this pass."""
+        epochs, current = self._epochs, self._pass
+        if current is None:
+            return
+        epochs.sync()
+        if epochs.restored is self._restored and epochs.upcoming == current.terms.epoch:
+            return
+        # Without a seed, the draws that were made stand for whichever epoch this now is.
+        draws = current.record.draws.save() if epochs.seed is None else None
+        self._end_pass()
+        if epochs.restored is not None:
+            self._dismiss()
+        self._start(draws)
+
+    def _count(self, current: Pass, ended: bool = False) -> None:
+        epochs = self._epochs
+        if self.promised is not None and self._delivered > self.promised:
+            announce(
+                "warning",
+                f"Length of IterableDataset was reported as {self.promised} batches by "
+                f"len(dataloader), but {self._delivered} have been fetched.",
+            )
+            self.promised = None
+        if not self._tentative:
+            return
+        self._tentative = 0 if ended else self._tentative - 1
+        if not self._tentative:
+            epochs.upcoming, epochs.restored = current.terms.epoch + 1, None
+            epochs.reuses = current.record.draws.reuses
+            lanes = current.record.plan.lanes
+            if self.recipe.iterable and lanes and self.recipe.wishes.lanes_per_rank > 1:
+                epochs.replicate = lanes.count > 1
+
+    def _finish(self, current: Pass, mark: tuple[Any, ...]) -> None:
+        self._count(current, ended=True)
+        self._epochs.record = record = current.record
+        record.marks.append((*record.marks[-1][:3], mark[3], True))
+        record.draws.finish()
+        self._ledger.ended()
+        self._end_pass()
+
+    def _end_pass(self) -> None:
+        current, self._pass = self._pass, None
+        if current is not None:
+            current.close()
+            if not self.recipe.persistent:
+                self._dismiss()
+
+    def _dismiss(self) -> None:
+        ahead, crews, self._ahead, self._crews, self._plan = (
+            self._ahead,
+            self._crews,
+            None,
+            None,
+            None,
+        )
+        if ahead is not None:
+            ahead.close()
+        if crews is not None:
+            crews.close()
+
+    def close(self) -> None:
+        """End the pass and stop the workers."""
+        try:
+            self._end_pass()
+        finally:
+            self._dismiss()
+
+    _shutdown_workers = close
+
+
+def _start_ahead(batches: weakref.ref[Batches], epoch: int) -> None:
+    if (alive := batches()) is not None:
+        alive.start_ahead(epoch)

@@ -1,0 +1,295 @@
+"""`DataLoader`: the options, and the methods that users call."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+import torch.utils.data as data
+from torch.utils.data.graph_settings import apply_shuffle_settings
+
+from feedline._collate import default_collate, default_convert, pin, to_numpy
+from feedline._engine.cores import available_cores
+from feedline._engine.slabs import Pool
+from feedline._loader import state as states
+from feedline._loader.draws import was_restored
+from feedline._loader.epochs import Epochs, followers_of
+from feedline._loader.evening import counts
+from feedline._loader.iterator import Batches
+from feedline._loader.ranks import check_shard, offer_seed
+from feedline._loader.recipe import Recipe, recipe_of
+from feedline._loader.stats import Ledger
+from feedline._pipes.base import Pipe
+from feedline._pipes.graph import prepare, walk
+from feedline._pipes.operator import ENDLESS
+from feedline._pipes.run import Failure, Run, Terms
+from feedline._plan.explain import Explanation, explain
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the program."""
+
+
+_ONE, _TWO = _Default(1), _Default(2)
+
+
+class DataLoader(data.DataLoader[T_co]):
+    """Feeds a training loop from a dataset or a pipe. It takes all of torch's arguments.
+
+    `batch_size` defaults to 1, or to None for a pipe that batches itself. `num_workers` also takes
+    `"auto"`.
+
+    Args:
+        seed: Fixes order and randomness for all epochs, and leaves the global generators alone.
+            Unset, each pass draws from `generator` or torch's global one.
+        seeding: `"batch"` reseeds the generators for each batch, so that batches do not depend on
+            the workers. `"worker"` gives torch's per-worker streams.
+        shard: `True` splits the data over the ranks of `torch.distributed`. Also a process group,
+            or `(rank, world_size)`. `False` never splits.
+        uneven: Where ranks would take different numbers of steps, `"pad"` repeats samples (see
+            `valid`), `"drop"` stops them together and `"allow"` does neither. Unset, it follows
+            `drop_last`.
+        executor: Whether workers are each a `"process"`, a `"thread"` or an actor of `"ray"`.
+        lanes: The number of replicas of a pipe's sharded stream, over all ranks.
+        replicate: Whether an `IterableDataset` is copied to each worker. Unset, it is if it looks
+            at its worker id.
+        on_error: `"skip"` drops a failing sample, logs it and lists it in `errors`.
+        max_errors: The most samples to skip in an epoch. The next one raises.
+        device: Delivers batches on this device, copied ahead of their use.
+        output: `"numpy"` delivers arrays in place of tensors.
+    """
+
+    _iterator: Batches | None  # type: ignore[assignment]
+    _default_prefetch = _TWO
+    _said_split = False
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = _ONE,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        seeding: Literal["batch", "worker"] = "batch",
+        shard: Any = None,
+        uneven: Literal["pad", "drop", "allow"] | None = None,
+        executor: Literal["process", "thread", "ray"] = "process",
+        lanes: int | None = None,
+        replicate: bool | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int = 100,
+        device: torch.device | str | int | None = None,
+        output: Literal["torch", "numpy"] = "torch",
+    ) -> None:
+        _choose("seeding", seeding, "batch", "worker")
+        _choose("uneven", uneven, None, "pad", "drop", "allow")
+        _choose("executor", executor, "process", "thread", "ray")
+        _choose("replicate", replicate, None, True, False)
+        _choose("on_error", on_error, "raise", "skip")
+        _choose("output", output, "torch", "numpy")
+        _at_least("lanes", 1 if lanes is None else lanes, 1)
+        _at_least("max_errors", max_errors, 0)
+        check_shard(shard)
+        if isinstance(num_workers, str):
+            _choose("num_workers, if not a number,", num_workers, "auto")
+        if output == "numpy" and device is not None:
+            raise ValueError('output="numpy" delivers arrays, which cannot be on a device.')
+        graph = prepare(dataset) if isinstance(dataset, Pipe) else None
+        if batch_size is _ONE:
+            batch_size = None if graph is not None and graph._batched else 1
+        self._auto, self._shuffle = num_workers == "auto", None if graph is None else shuffle
+        if isinstance(dataset, data.IterDataPipe):
+            dataset = apply_shuffle_settings(dataset, shuffle)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle if graph is None else None,
+            sampler,
+            batch_sampler,
+            available_cores() if isinstance(num_workers, str) else num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=_TWO if prefetch_factor is None and num_workers else prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if collate_fn is None:
+            self.collate_fn = default_collate if self._auto_collation else default_convert
+        self.seed = None if seed is None else operator.index(seed)
+        self.seeding, self.shard, self.uneven, self.executor = seeding, shard, uneven, executor
+        self.lanes, self.replicate, self.on_error = lanes, replicate, on_error
+        self.max_errors, self.output = max_errors, output
+        self.device = None if device is None else torch.device(device)
+        readers = [dataset] if graph is None else [c for n in walk(graph) for c in n._user_code]
+        followers = followers_of(samplers=[self._index_sampler], readers=readers)
+        self._epochs = Epochs(self.seed, persistent_workers, followers)
+        self._start_afresh()
+        if shard is not False and (
+            shard or graph is not None or isinstance(dataset, data.IterDataPipe)
+        ):
+            offer_seed()
+
+    def _start_afresh(self) -> None:
+        self._ledger, self._pool = Ledger(), Pool()
+        self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._iterator, self._promised = None, None  # type: Batches | None, int | None
+        self._last_recipe: Recipe | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe")
+        return {name: value for name, value in vars(self).items() if name not in running}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _epochs=state["_epochs"].detached())
+        self._start_afresh()
+
+    def _recipe(self) -> Recipe:
+        return recipe_of(self, self._epochs)
+
+    def __iter__(self) -> Batches:  # type: ignore[override]
+        recipe = self._last_recipe = self._recipe()
+        batches = self._iterator
+        if batches is None:
+            batches = Batches(self._epochs, self._ledger, self._pool, self._hand_over())
+            self._live.add(batches)
+        batches.reset(recipe, partial(_length, recipe, self._epochs))
+        batches.promised = self._promised
+        self._iterator = batches if recipe.persistent else None
+        return batches
+
+    def _hand_over(self) -> Callable[[Any], Any] | None:
+        if self.output == "numpy":
+            return to_numpy
+        if self.pin_memory and not torch.accelerator.is_available():
+            warnings.warn(
+                "'pin_memory' argument is set as true but no accelerator is found, so device "
+                "pinned memory won't be used.",
+                stacklevel=3,
+            )
+        elif self.pin_memory:
+            return pin
+        return None
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in an epoch. TypeError if it is not known."""
+        if not self.shard and not isinstance(self.dataset, Pipe):
+            length = super().__len__()
+            self._promised = length if isinstance(self.dataset, data.IterableDataset) else None
+            return length
+        return _length(self._recipe(), self._epochs)
+
+    @property
+    def errors(self) -> list[Failure]:
+        """The samples that `on_error="skip"` has dropped in this epoch.
+
+        Each has its `key`, the `sample` in words, the `stage` and the `error`.
+        """
+        return list(self._epochs.errors.values())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Without this, epochs count up by themselves."""
+        _at_least("epoch", epoch := operator.index(epoch), 0)
+        self._epochs.explicit = True
+        self._epochs.set(epoch)
+
+    def state_dict(self, back: int = 0) -> dict[str, Any]:
+        """The position after the last delivered batch, as small plain data.
+
+        `back=1` gives the position one `next` earlier, for a wrapper that reads a batch ahead.
+        """
+        if not 0 <= back <= states.MOST_BACK:
+            raise ValueError(f"back must be from 0 to {states.MOST_BACK}, not {back}.")
+        self._epochs.sync()
+        recipe = self._last_recipe if self._epochs.record else None
+        return states.save(recipe or self._recipe(), self._epochs, back)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, on any number of workers."""
+        epochs = self._epochs
+        if isinstance(state_dict, Mapping) and not state_dict:
+            return
+        saved = states.load(state_dict, self._recipe(), epochs)
+        body = saved.body
+        if body["forecast"] and was_restored(body["forecast"]["place"]):
+            body["forecast"] = None
+        if self._iterator is not None:
+            self._iterator.close()
+        epochs.restore(saved)
+
+    def explain(self) -> Explanation:
+        """Show each stage, where it runs, whether it is replicated, and why anything is serial."""
+        recipe = self._recipe()
+        title = f"{self.num_workers} workers"
+        if recipe.wishes.rank is not None:
+            title += f", as rank {recipe.share.part} of {recipe.share.of}"
+        return explain(recipe.plan(self._epochs), recipe.settings, title)
+
+    def close(self) -> None:
+        """Stop all workers now. The loader can be iterated again, and then starts new ones."""
+        for batches in list(self._live):
+            batches.close()
+        self._iterator = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _length(recipe: Recipe, epochs: Epochs) -> int:
+    wishes, plan = recipe.wishes, recipe.plan(epochs)
+    run = Run(Terms(rank=recipe.share, skip=wishes.skip))
+    if wishes.rank is None or recipe.share.of == 1:
+        length = plan.top._length(run)
+        if length is None and recipe.sampler is None and not (plan.lanes and not recipe.iterable):
+            length = len(recipe.dataset)  # What it declares, as under torch's loader.
+            if size := wishes.batch_size:
+                length = length // size if wishes.drop_last else -(-length // size)
+    elif (lengths := counts(plan, run)) is None:
+        length = None
+    else:
+        pick: Any = {"pad": max, "drop": min, "allow": operator.itemgetter(recipe.share.part)}
+        length = pick[wishes.uneven](lengths)
+    if length is None or length >= ENDLESS:
+        raise TypeError(
+            "This DataLoader instance doesn't have valid length: it is not known ahead."
+        )
+    return length
+
+
+def _choose(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _at_least(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")

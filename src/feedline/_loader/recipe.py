@@ -1,0 +1,182 @@
+"""A loader's options as they stand when an iteration starts, and the plan that follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
+
+from feedline._engine.notices import announce
+from feedline._loader.epochs import Epochs
+from feedline._loader.ranks import Ranks, ranks_of, shared_seed, world
+from feedline._pipes.base import Pipe
+from feedline._pipes.graph import prepare, walk
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.run import Share
+from feedline._pipes.sharding import ShardingFilter, splits
+from feedline._plan.datasets import plan_dataset
+from feedline._plan.host import Settings
+from feedline._plan.iterables import has_torch_filter, plan_iterable, splits_by_rank
+from feedline._plan.plan import Plan, Wishes
+from feedline._plan.planner import plan_pipe
+from feedline._random import owned
+from feedline._random.samplers import order_of
+
+if TYPE_CHECKING:
+    from feedline._loader.loader import DataLoader
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dataset: Any
+    #: What gives the keys of an indexed dataset, and whether it or the loader batches them.
+    sampler: Any
+    batched: bool
+    generator: Any
+    wishes: Wishes
+    settings: Settings
+    #: The ranks that the loader splits over. None if it does not, or a sampler does it.
+    ranks: Ranks | None
+    #: This rank's place among those that read different data, however they split it.
+    share: Share
+    persistent: bool
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """The program's own generators that a pass draws from."""
+        roots = [] if self.wishes.seeded else [self.generator]
+        if order_of(self.sampler) is None:
+            roots += [] if self.ranks else [self.sampler]
+        elif not self.wishes.seeded:
+            roots.append(getattr(self.sampler, "generator", None))
+        return owned.find(roots, self.dataset)
+
+    @property
+    def iterable(self) -> bool:
+        return self.sampler is None and not isinstance(self.dataset, Pipe)
+
+    def plan(self, epochs: Epochs, readers: int | None = None) -> Plan:
+        wishes = replace(
+            self.wishes,
+            readers=readers or self.share.of,
+            lanes=epochs.lanes or self.wishes.lanes,
+        )
+        if isinstance(self.dataset, Pipe):
+            return plan_pipe(self.dataset, wishes)
+        if self.sampler is not None:
+            inits = self.settings.worker_init_fn is not None
+            return plan_dataset(self.dataset, self.sampler, self.batched, wishes, inits)
+        if epochs.replicate is not None and wishes.lanes is None:
+            wishes = replace(wishes, lanes=wishes.lanes_per_rank if epochs.replicate else 1)
+        follows = any(one.target is self.dataset for one in epochs.told())
+        return plan_iterable(self.dataset, wishes, self.share, follows)
+
+
+def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
+    dataset: Any = loader.dataset
+    if isinstance(dataset, _DataPipeSerializationWrapper):
+        dataset = dataset._datapipe
+    sampler: Any = None if isinstance(dataset, IterableDataset) else loader._index_sampler
+    size, drop_last = loader.batch_size, loader.drop_last
+    if type(sampler) is BatchSampler and loader._auto_collation:
+        sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
+    ranks = _ranks(loader, dataset, sampler)
+    if ranks is not None and epochs.seed is None:
+        epochs.seed = shared_seed(ranks)
+    order = order_of(sampler)
+    split = ranks.share if ranks else order and order.share and Share(*order.share)
+    workers, context = loader.num_workers, loader.multiprocessing_context
+    if workers:
+        assert loader.prefetch_factor is None or loader.prefetch_factor > 0, (
+            "prefetch_factor must be greater than 0"
+        )
+    else:
+        assert loader.timeout == 0, "timeout must be 0 without workers"
+    settings = Settings(
+        workers,
+        loader.executor,
+        context and context.get_start_method(),
+        None if loader.prefetch_factor is loader._default_prefetch else loader.prefetch_factor,
+        loader.timeout,
+        loader.in_order or bool(split and split.of > 1),
+        loader.seeding,
+        loader.max_errors,
+        loader.worker_init_fn if workers or epochs.lanes else None,
+    )
+    wishes = Wishes(
+        batch_size=size,
+        drop_last=drop_last,
+        collate_fn=loader.collate_fn,
+        shuffle=loader._shuffle,
+        rank=split or None,
+        uneven=loader.uneven or ("drop" if drop_last or _drops_last(dataset) else "pad"),
+        skip=loader.on_error == "skip",
+        seeded=epochs.seed is not None,
+        workers=workers,
+        coordinates=loader.executor == "process",
+        lanes=loader.lanes,
+        lanes_per_rank=1 if loader._auto and isinstance(dataset, Pipe) else max(1, workers),
+        replicate=loader.replicate,
+    )
+    share = split or _own_share(loader, dataset, sampler)
+    batched, persistent = loader._auto_collation, bool(loader.persistent_workers and workers)
+    return Recipe(
+        dataset, sampler, batched, loader.generator, wishes, settings, ranks, share, persistent
+    )
+
+
+def _drops_last(dataset: Any) -> bool:
+    nodes = walk(prepare(dataset)) if isinstance(dataset, Pipe) else ()
+    return any(vars(node).get("drop_last") is True for node in nodes)
+
+
+def _own_share(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Share:
+    """The share that a sampler or one of torch's pipes takes by itself."""
+    if has_torch_filter(dataset) and loader.shard is None:
+        return world()
+    for held in (sampler, getattr(sampler, "sampler", None)):
+        rank, size = getattr(held, "rank", None), getattr(held, "num_replicas", None)
+        if isinstance(rank, int):
+            return Share(rank, size if isinstance(size, int) else rank + 1)
+    return Share()
+
+
+def _ranks(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Ranks | None:
+    shard = loader.shard
+    if shard is False or (shard is None and (world().of == 1 or not isinstance(dataset, Pipe))):
+        return None
+    graph = prepare(dataset) if isinstance(dataset, Pipe) else None
+    if graph is None:
+        culprit = dataset if sampler is None else sampler
+        distributed = isinstance(culprit, DistributedSampler) and culprit.num_replicas > 1
+        split = (distributed or splits_by_rank(culprit)) and not has_torch_filter(dataset)
+    else:
+        culprit = next((node for node in walk(graph) if _is_one_share(node)), None)
+        split, culprit = culprit is not None, getattr(culprit, "source", culprit)
+    if shard is None and graph is not None:
+        if split:
+            return None
+        if not splits(graph, "ranks"):
+            raise RuntimeError(
+                f"This job has {world().of} ranks, and each would read the whole pipe. Pass "
+                "shard=True to split it over them, or shard=False if each should read it all."
+            )
+        if not loader._said_split:
+            loader._said_split = True
+            announce("log", f"The pipe is split over {world().of} ranks at its sharding_filter.")
+        shard = True
+    elif split:
+        raise ValueError(
+            f"{type(culprit).__name__} already gives each rank its own share, so shard={shard!r} "
+            "would split the data again and lose most of it. Remove one of the two."
+        )
+    return ranks_of(shard)
+
+
+def _is_one_share(node: Any) -> bool:
+    if isinstance(node, ShardingFilter):
+        return any(size > 1 for size, _ in node.groups.values())
+    return isinstance(node, Opaque) and not node.shards_itself and splits_by_rank(node.source)

@@ -1,0 +1,300 @@
+"""Saved states: their format, and which part of one a rank goes on from. See docs/resume.md."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from feedline._loader.draws import Draws, forecast, take_generators
+from feedline._loader.epochs import Epochs
+from feedline._loader.ranks import world
+from feedline._loader.recipe import Recipe
+from feedline._pipes.cursor import Foreign, Reach, State
+from feedline._pipes.run import Failure, Terms
+from feedline._plan.lanes import CARRIED
+from feedline._plan.plan import Plan
+from feedline._plan.splice import handed_over
+from feedline._random.globals import Difference
+
+FORMAT = 1
+#: The furthest that `state_dict(back=...)` can look.
+MOST_BACK = 16
+
+_KEYS = {"format", "fingerprint", "epoch", "ranks", "positions"}
+_BODY_KEYS = {"seed", "base", "reuses", "keeps_base", "lanes", "generators", "forecast", "pass"}
+_FOREIGN = "$foreign"
+
+
+class Mark(NamedTuple):
+    """The place after one delivery."""
+
+    cursor: State
+    reach: Reach | None
+    step: int
+    #: The number of samples skipped so far.
+    errors: int
+    over: bool = False
+
+
+@dataclass(slots=True)
+class Record:
+    """What a state needs to know of a pass. It outlives the pass and its workers."""
+
+    plan: Plan
+    terms: Terms
+    draws: Draws
+    errors: dict[tuple[str, str], Failure]
+    marks: deque[tuple[Any, ...]] = field(default_factory=lambda: deque(maxlen=MOST_BACK + 1))
+    closed: bool = False
+
+    @property
+    def epoch(self) -> int:
+        return self.terms.epoch
+
+
+@dataclass(slots=True)
+class Saved:
+    """A loaded state, as far as it concerns this rank."""
+
+    raw: dict[str, Any]
+    epoch: int
+    body: dict[str, Any]
+
+
+# Saving.
+
+
+def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
+    record = epochs.record
+    if epochs.restored is not None and (record is None or len(record.marks) - back <= 1):
+        return copy.deepcopy(epochs.restored.raw)
+    plan = record.plan if record else recipe.plan(epochs)
+    mark = Mark(*record.marks[max(-1 - back, -len(record.marks))]) if record else None
+    between = mark is None or mark.over
+    extras: list[Any] = []
+    progress = _plain(_progress(record, mark), extras) if record and mark else None
+    body = {
+        "seed": epochs.seed,
+        "base": epochs.base,
+        "reuses": epochs.reuses,
+        "keeps_base": epochs.keeps_base,
+        "lanes": _lanes(plan, recipe),
+        "generators": take_generators(recipe.generators) if between else [],
+        "forecast": _plain(forecast(recipe, epochs), []) if between else None,
+        # After its end, a pass matters only to users' objects that carry state into the next.
+        "pass": progress if extras or not between else None,
+    }
+    text = json.dumps(body, separators=(",", ":"))
+    return {
+        "format": FORMAT,
+        "fingerprint": json.dumps(plan.fingerprint),
+        "epoch": int(epochs.upcoming if between or not record else record.epoch),
+        "ranks": recipe.share.of,
+        "positions": {_key(recipe, plan): (text, *copy.deepcopy(extras)) if extras else text},
+    }
+
+
+def _lanes(plan: Plan, recipe: Recipe) -> int | None:
+    if (lanes := plan.lanes) is None or lanes.undecided:
+        return None
+    return lanes.count * (1 if lanes.spans_ranks or recipe.iterable else recipe.share.of)
+
+
+def _progress(record: Record, mark: Mark) -> dict[str, Any]:
+    terms = record.terms
+    failures = list(record.errors.values())[: mark.errors]
+    return {
+        "epoch": int(terms.epoch),
+        "over": mark.over,
+        "draws": record.draws.save(),
+        "rank": terms.rank.part,
+        "batch_size": record.plan.batch_sizes[-1:],
+        "terms": {name: getattr(terms, name) for name in ("starts", "stops", "carried", "readers")},
+        "cursor": mark.cursor,
+        "reach": mark.reach,
+        "step": mark.step,
+        "errors": [
+            f if type(f.key) in (int, str) else f._replace(key=repr(f.key)) for f in failures
+        ],
+    }
+
+
+def _key(recipe: Recipe, plan: Plan) -> str:
+    """Ranks share a key if their positions are equal. torch's checkpointing keeps one per key."""
+    if recipe.wishes.rank is None:
+        return "all" if world().of == 1 else str(world().part)
+    common = plan.resizing == "aligned" and recipe.wishes.seeded
+    return (
+        "all" if common and getattr(plan.top, "stateful", None) is None else str(recipe.share.part)
+    )
+
+
+def _plain(value: Any, extras: list[Any]) -> Any:
+    """As JSON, with what users' own `state_dict`s returned moved to `extras`."""
+    kind = type(value)
+    if kind is Foreign:
+        extras.append(value.value)
+        return {_FOREIGN: len(extras) - 1}
+    if kind is Difference:
+        return value.encode()
+    if isinstance(value, dict):
+        return {key: _plain(held, extras) for key, held in value.items()}
+    return [_plain(held, extras) for held in value] if isinstance(value, list | tuple) else value
+
+
+# Loading.
+
+
+def _checked(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError(
+            "This is not the state of a feedline loader: it has no format version. Pass what "
+            "loader.state_dict() returned. States of other libraries' loaders cannot be loaded."
+        )
+    if not isinstance(state["format"], int) or not 1 <= state["format"] <= FORMAT:
+        raise ValueError(
+            f"The state has format version {state['format']!r}, but this feedline reads versions "
+            f"up to {FORMAT}. It may have been saved by a newer release: upgrade feedline."
+        )
+    if missing := _KEYS - state.keys():
+        raise ValueError(f"The state is truncated: it lacks {', '.join(sorted(missing))}.")
+    kinds = {"fingerprint": str, "epoch": int, "ranks": int, "positions": Mapping}
+    for name, kind in kinds.items():
+        if not isinstance(state[name], kind) or state[name] in ("", {}):
+            raise ValueError(f"The state is damaged: its {name} is {state[name]!r}.")
+    return dict(state)
+
+
+def _parsed(position: Any) -> Any:
+    text, *extras = position if isinstance(position, list | tuple) and position else [position]
+
+    def restored(held: dict[str, Any]) -> Any:
+        return Foreign(extras[held[_FOREIGN]]) if _FOREIGN in held else held
+
+    try:
+        return json.loads(text, object_hook=restored)
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(f"The state is truncated or damaged: {error}.") from None
+
+
+def _check_fingerprint(saved: str, own: list[str]) -> None:
+    if (theirs := _parsed(saved)) != own:
+        pairs = zip([*theirs, "nothing"], [*own, "nothing"], strict=False)
+        there, here = next(pair for pair in pairs if pair[0] != pair[1])
+        raise ValueError(
+            f"The state was saved for a different pipeline or data of another size: it has "
+            f"{there} where this loader has {here}.\n"
+            f"Saved: {' > '.join(theirs)}\nThis loader: {' > '.join(own)}"
+        )
+
+
+def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
+    """Check a state and work out this rank's position in it, without changing anything."""
+    raw = copy.deepcopy(_checked(state))
+    plan = recipe.plan(epochs)
+    _check_fingerprint(raw["fingerprint"], plan.fingerprint)
+    bodies = {str(key): _parsed(position) for key, position in raw["positions"].items()}
+    if not all(isinstance(body, dict) and body.keys() == _BODY_KEYS for body in bodies.values()):
+        raise ValueError("The state is damaged: a position lacks some of its fields.")
+    key = _key(recipe, plan)
+    own = bodies.get(key) or bodies.get(str(recipe.share.part))
+    body = dict(own or next(iter(bodies.values())))
+    if len(body["generators"] or recipe.generators) != len(recipe.generators):
+        raise ValueError("The state was saved by a loader with other generators than this one's.")
+    if (progress := body["pass"]) is not None:
+        body["pass"] = _moved(progress, own is not None, bodies, raw["ranks"], recipe, plan)
+    if body["lanes"] and plan.resizing == "lanes" and body["lanes"] < recipe.share.of:
+        if body["pass"] is not None:
+            raise ValueError(
+                f"The state has {body['lanes']} lanes, which cannot be shared by "
+                f"{recipe.share.of} ranks. Resume on fewer, and pass a larger `lanes` in future."
+            )
+        body["lanes"] = None
+    return Saved(raw, raw["epoch"], body)
+
+
+def _moved(
+    progress: dict[str, Any],
+    own: bool,
+    bodies: dict[str, Any],
+    ranks: int,
+    recipe: Recipe,
+    plan: Plan,
+) -> dict[str, Any] | None:
+    """The saved pass, as this rank goes on with it."""
+    share = recipe.share
+    same_batches = progress["batch_size"] == plan.batch_sizes[-1:]
+    if progress["rank"] != share.part or ranks != share.of:
+        progress = {**progress, "errors": []}
+    interchangeable = plan.resizing == "aligned" or (
+        recipe.wishes.rank is None and not recipe.iterable
+    )
+    if ranks == share.of and same_batches and (own or interchangeable):
+        return progress
+    if progress["over"]:
+        return None
+    if plan.resizing == "fixed" and not same_batches:
+        raise ValueError(
+            f"The state was saved with batch size {progress['batch_size'][:1] or None}, but this "
+            f"loader has {plan.batch_sizes[-1:] or None}. Only a sharded loader can change it."
+        )
+    if plan.resizing == "fixed" and ranks != share.of:
+        raise ValueError(
+            f"The state was saved on {ranks} ranks, and this loader is on {share.of}. Its data is "
+            "not split by the loader, so it cannot be shared out anew. Use shard=True instead."
+        )
+    if plan.resizing == "aligned":
+        terms = {"starts": progress["reach"] or progress["terms"]["starts"]}
+    else:
+        if (
+            missing := [rank for rank in range(ranks) if str(rank) not in bodies]
+            or plan.resizing == "fixed"
+        ):
+            raise ValueError(
+                f"This is the state of rank {', '.join(bodies)} of {ranks}, and this loader is "
+                f"rank {share.part} of {share.of}. Give each rank its own state, or join the "
+                f"states of all ranks with feedline.merge_states() first. Missing: {missing}."
+            )
+        passes = [bodies[str(rank)]["pass"] for rank in range(ranks)]
+        terms = _shared_out(passes, recipe, plan)
+    terms["readers"] = progress["terms"]["readers"]
+    return {**progress, "terms": terms, "cursor": None, "reach": None, "step": 0}
+
+
+def _shared_out(passes: list[Any], recipe: Recipe, plan: Plan) -> dict[str, Any]:
+    if None in passes:
+        raise ValueError("The ranks' states were saved at different points of the epoch.")
+    states = [progress["reach"][CARRIED][2] for progress in passes]
+    if plan.resizing == "lanes":
+        return {"carried": {lane: at for lanes in states for lane, at in lanes.items()}}
+    return handed_over(states, recipe.share, cuts=plan.resizing == "spliced")
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the states of all ranks into one, which loads on any number of ranks."""
+    checked = [_checked(state) for state in states]
+    if not checked:
+        raise ValueError("merge_states() needs the state of each rank, but got none.")
+    merged = {**checked[0], "positions": {}}
+    for state in checked:
+        _check_fingerprint(state["fingerprint"], _parsed(merged["fingerprint"]))
+        for name in ("epoch", "ranks"):
+            if state[name] != merged[name]:
+                raise ValueError(
+                    f"These states are not from one checkpoint: their {name} is {merged[name]} in "
+                    f"one and {state[name]} in another."
+                )
+        for key, position in state["positions"].items():
+            progress = _parsed(position)["pass"]
+            # Equal positions may still differ in the samples that they have skipped.
+            merged["positions"][str(progress["rank"]) if key == "all" and progress else key] = (
+                position
+            )
+    keys = {key for state in checked for key in state["positions"]}
+    if "all" not in keys and (missing := {*map(str, range(merged["ranks"]))} - keys):
+        raise ValueError(f"merge_states() lacks the state of rank {', '.join(sorted(missing))}.")
+    return copy.deepcopy(merged)

@@ -1,0 +1,1 @@
+"""Turns a pipe or a dataset into stages and lanes, and runs those on the engine."""

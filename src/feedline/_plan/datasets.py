@@ -1,0 +1,244 @@
+"""An indexed dataset with its sampler, as a pipe: keys, batches of keys, and one fetching stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+
+from feedline._collate import Collation, default_convert, gatherer
+from feedline._pipes.batching import Batcher, collated, is_default_collate
+from feedline._pipes.cursor import Cursor, State
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Indices, Operator, Reindex, Seeking, Stateless, name_of
+from feedline._pipes.reading import Reading, is_stateful
+from feedline._pipes.run import SKIPPED, Run, blame
+from feedline._pipes.sharding import Split
+from feedline._pipes.shuffling import Shuffler
+from feedline._pipes.sources import Sequence
+from feedline._plan.plan import Plan, Wishes
+from feedline._plan.stage import Stage
+from feedline._random.samplers import Order, order_of
+
+
+class Keys(Sequence):
+    _kind = "sampler"
+
+    @property
+    def _label(self) -> str:
+        return "sampler"
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (f"{len(self.items)} samples",)
+
+
+class TorchOrder(Reindex):
+    """The permutation that torch's sampler draws."""
+
+    _kind = "shuffle as torch does"
+
+    @property
+    def _label(self) -> str:
+        return "shuffle"
+
+    def _length(self, run: Run) -> int | None:
+        return self.inputs[0]._length(run)
+
+    def _positions(self, positions: Indices, run: Run) -> Indices:
+        return run.host.sampling.permutation[positions]  # type: ignore[no-any-return]
+
+
+class KeyBatches(Batcher):
+    """Batches of keys as rows of an array, so that no Python object is made for each key."""
+
+    @property
+    def _label(self) -> str:
+        return "batch"
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        return Seeking(self, run, state, chunk=max(1, 16384 // self.batch_size))
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        (keys, sizes), pipe = self.rows(positions, run), self.inputs[0]
+        while isinstance(pipe, Reindex):
+            keys, pipe = pipe._positions(keys, run), pipe.inputs[0]
+        whole = len(keys) // self.batch_size * self.batch_size
+        batches = list(keys[:whole].reshape(-1, self.batch_size))
+        return iter(batches if len(batches) == len(sizes) else [*batches, keys[whole:]])
+
+
+class Sampled(Opaque):
+    """The keys, or batches of keys, of any other sampler."""
+
+    _kind, _stays = "sampler", True
+    #: Whether each rank reads all keys, and keeps its own.
+    _shared = False
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (name_of(self.source),)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        unit = self._unit * run.terms.rank.of if self._shared else self._unit
+        generators = run.host.sampling.generators
+        return Reading(
+            self.source,
+            run,
+            state,
+            label=self._label,
+            unit=lambda _: unit,
+            generators=generators,
+            quiet=True,
+        )
+
+
+class Read(Operator):
+    """Names the dataset in errors and timings."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self.dataset = dataset
+
+    @property
+    def _label(self) -> str:
+        return f"read({name_of(self.dataset)})"
+
+
+class Fetch(Stateless):
+    """Reads and collates a batch of keys, or converts one sample."""
+
+    _kind = "dataset"
+
+    def __init__(self, keys: Operator, dataset: Any, fn: Any, batched: bool) -> None:
+        super().__init__(keys)
+        self.read, self.batched = Read(dataset), batched
+        self._collates = batched and is_default_collate(fn)
+        self.fn = Collation() if self._collates else fn
+        if fn is torch.utils.data.default_convert:
+            self.fn = default_convert
+        self.gather = gatherer(dataset) if self._collates else None
+
+    @property
+    def _label(self) -> str:
+        if self.gather is not None:
+            return self.read._label
+        return "collate" if self._collates else f"collate({name_of(self.fn)})"
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return () if self.gather is not None else (self.read.dataset, self.fn)
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        try:
+            return (f"{len(self.read.dataset)} samples",)
+        except (TypeError, NotImplementedError):
+            return ()
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        return map(partial(self._batch if self.batched else self._single, run), items)
+
+    def _samples(self, keys: Any, run: Run) -> Iterator[Any]:
+        read = self.read
+        return run.timed(read, run.each(read, read.dataset.__getitem__, run.follow(read, keys)))
+
+    def _single(self, run: Run, key: Any) -> Any:
+        (sample,) = self._samples([key], run)
+        return sample if sample is SKIPPED else self._custom(sample, [key])
+
+    def _batch(self, run: Run, keys: Any) -> Any:
+        if self.gather is not None and (indices := _as_indices(keys)) is not None:
+            try:
+                return self.gather(indices)
+            except Exception:
+                pass  # Sample by sample, the error comes again with its key.
+        if type(keys) is np.ndarray and isinstance(self.inputs[0], KeyBatches):
+            keys = keys.tolist()
+        if getattr(self.read.dataset, "__getitems__", None):
+            samples = self._at_once(keys, run)
+            return samples if samples is SKIPPED else self._custom(samples, keys)
+        keys = keys if type(keys) is list else list(keys)
+        if self._collates:
+            try:
+                return collated(self.fn, self._samples(keys, run), len(keys), run, keys.__getitem__)
+            except Exception as error:
+                raise blame(error, self._label, _batch_of(keys))  # noqa: B904
+        samples = [sample for sample in self._samples(keys, run) if sample is not SKIPPED]
+        return self._custom(samples, keys) if samples or not keys else SKIPPED
+
+    def _at_once(self, keys: Any, run: Run) -> Any:
+        read: Read = self.read
+        getitems = read.dataset.__getitems__
+        if run.trace.witness is None:
+            try:
+                return next(run.timed(read, map(getitems, [keys])))
+            except Exception as error:
+                failure = error
+        # One key at a time, to find the one that fails.
+        singles = run.each(read, lambda key: getitems([key]), run.follow(read, list(keys)))
+        good = [key for key, one in zip(keys, singles, strict=True) if one is not SKIPPED]
+        if len(good) == len(keys) and run.trace.witness is None:
+            raise blame(failure, read._label, _batch_of(keys))
+        return getitems(good) if good else SKIPPED
+
+    def _custom(self, samples: Any, keys: Any) -> Any:
+        try:
+            if self._collates and isinstance(samples, Sized) and len(samples) == len(keys):
+                return self.fn(samples, list(keys).__getitem__)
+            return self.fn(samples)
+        except Exception as error:
+            raise blame(error, self._label, _batch_of(keys))  # noqa: B904
+
+
+def _as_indices(keys: Any) -> Indices | None:
+    if type(keys) is np.ndarray:
+        return keys if keys.dtype == np.int64 and keys.ndim == 1 else None
+    plain = type(keys) is list and set(map(type, keys)) == {int}
+    return np.array(keys, np.int64) if plain else None
+
+
+def _batch_of(keys: Any) -> str:
+    shown = [repr(key) for key in list(keys)[:9]]
+    return f"the batch of samples {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}"
+
+
+def plan_dataset(dataset: Any, sampler: Any, batched: bool, wishes: Wishes, inits: bool) -> Plan:
+    """`sampler` gives keys to batch by `wishes.batch_size`, or else whole batches if `batched`."""
+    order, size = order_of(sampler), wishes.batch_size
+    keys: Operator = Sampled(sampler) if order is None else _ordered(order, wishes)
+    if isinstance(keys, Sampled):
+        keys._unit, keys._shared = size or 1, wishes.rank is not None
+    if wishes.rank is not None:
+        keys = point = Split(keys)
+        point.over_lanes, point._private = False, ("ranks",)
+        if order is not None and order.share is not None:
+            point.uneven = "drop" if order.drop_last else "pad"
+        elif not wishes.skip:
+            point.uneven = wishes.uneven
+    private = keys._private
+    if size is not None:
+        keys = (Batcher if order is None else KeyBatches)(keys, size, wishes.drop_last, list)
+    fetch = Fetch(keys, dataset, wishes.collate_fn, batched)
+    keys._private, fetch._private, fetch._number = private, ("ranks",), 2
+    stage = Stage(keys, fetches=False, fused=(fetch,))
+    stage.fixed = stage.rotates = stage.goes_on = stage.final = True
+    stage.keeps_gaps, stage.reaches = wishes.rank is not None, wishes.rank is not None
+    stage.stateful = dataset if is_stateful(dataset) else None
+    if fetch.gather is not None and not inits and stage.stateful is None:
+        stage.stays = "one gather for each column is quicker than a worker"
+    return Plan(stage, "fixed" if wishes.rank is None else "aligned", True, dataset)
+
+
+def _ordered(order: Order, wishes: Wishes) -> Operator:
+    keys = Keys(range(order.length))
+    if not order.shuffles:
+        return keys
+    if order.share is not None or not wishes.seeded:
+        return TorchOrder(keys)
+    shuffler = Shuffler(keys)
+    shuffler._number, shuffler._global = 1, True
+    return shuffler

@@ -1,0 +1,139 @@
+"""`explain()`: a plan in words."""
+
+from __future__ import annotations
+
+import html
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from feedline._pipes.base import Pipe
+from feedline._pipes.branching import Branch, Hub
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Operator
+from feedline._pipes.sharding import ShardingRoundRobinDispatcher
+from feedline._plan.fusion import is_concurrent
+from feedline._plan.host import Settings
+from feedline._plan.lanes import Coordinated, Lanes
+from feedline._plan.plan import Plan, Wishes
+from feedline._plan.planner import plan_pipe
+from feedline._plan.stage import Stage
+
+
+class Step(NamedTuple):
+    """One stage of a plan."""
+
+    stage: str
+    runs_in: str
+    replicated: str
+    why: str
+
+
+class Explanation:
+    """The stages of a plan, from its sources on. It prints as a table, in a notebook too."""
+
+    def __init__(self, title: str, steps: list[Step]) -> None:
+        self.title, self.steps = title, steps
+
+    def __rich__(self) -> Any:
+        from rich import box
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        columns = (Column(name, overflow="fold") for name in _HEADINGS)
+        table = Table(*columns, title=Text(self.title), title_justify="left", box=box.SIMPLE_HEAD)
+        for step in self.steps:
+            table.add_row(*map(Text, step))
+        return table
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+
+        console = Console(file=io.StringIO(), width=120, force_jupyter=False, color_system=None)
+        with console.capture() as capture:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in capture.get().rstrip().splitlines())
+
+    def __contains__(self, text: str) -> bool:
+        return text in self.title or any(text in cell for step in self.steps for cell in step)
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: tuple[str, ...]) -> str:
+            shown = (html.escape(cell).replace("\n", "<br>") for cell in cells)
+            return "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in shown)
+
+        rows = [row("th", _HEADINGS), *(row("td", step) for step in self.steps)]
+        body = "".join(f"<tr>{cells}</tr>" for cells in rows)
+        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>"
+
+
+_HEADINGS = ("Stage", "Runs in", "Replicated", "Why")
+_MAIN = "main process"
+
+
+def explain(plan: Plan, settings: Settings, title: str) -> Explanation:
+    kind = "threads" if settings.executor == "thread" else "processes"
+    workers = f"worker {kind}" if settings.workers else ""
+    return Explanation(title, list(_steps(plan.top, _MAIN, "no", workers, set())))
+
+
+def explain_pipe(pipe: Pipe[Any]) -> Explanation:
+    plan = plan_pipe(pipe, Wishes(workers=2, lanes_per_rank=2))
+    return explain(plan, Settings(workers=2), "As a loader with 2 workers would run it")
+
+
+def _steps(node: Operator, place: str, copies: str, workers: str, seen: set[int]) -> Iterator[Step]:
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    inner, inner_copies, inner_workers = place, copies, workers
+    if isinstance(node, Coordinated):
+        inner = "coordinator process"
+    elif isinstance(node, Lanes):
+        inner_copies = f"in {node.count} lanes" if node.count > 1 else "no"
+        if node.undecided:
+            inner_copies += ", if it looks at its worker id"
+        if node.remote and workers:
+            inner, inner_workers = workers, ""
+    elif isinstance(node, ShardingRoundRobinDispatcher):
+        inner_copies = "no"
+    for source in node.inputs:
+        yield from _steps(source, inner, inner_copies, inner_workers, seen)
+    if isinstance(node, Stage):
+        yield _stage(node, place, copies, workers)
+    elif not isinstance(node, Coordinated | Branch) and node._label:
+        yield Step(node._label, place, copies, _why_serial(node))
+
+
+def _stage(stage: Stage, place: str, copies: str, workers: str) -> Step:
+    names = "\n".join(node._label for node in stage.operators)
+    if (read := getattr(stage.top, "read", None)) and read._label != names:
+        names = f"{read._label}\n{names}"
+    if stage.stays or not workers:
+        why = stage.stays or ("there are no workers" if place == _MAIN else "stays in its lane")
+        return Step(names, place, copies, f"serial: {why}")
+    how = "indexed, so positions are picked before loading" if stage.indexed else "stateless"
+    if any(node._tabular for node in stage.operators):
+        how += "; runs on whole columns"
+    return Step(names, workers, "in each worker", f"parallel: {how}")
+
+
+def _why_serial(node: Operator) -> str:
+    if isinstance(node, Lanes):
+        return "takes from each lane in turn"
+    if isinstance(node, ShardingRoundRobinDispatcher):
+        return "deals the items of one upstream to the lanes"
+    if node._indexed:
+        return "only computes positions"
+    if not node.is_replicable():
+        return "serial: not replicable"
+    if is_concurrent(node):
+        return f"{node.concurrency} calls in flight"
+    if isinstance(node, Opaque):
+        return "serial: only its own iterator knows what comes next"
+    if isinstance(node, Hub):
+        return "serial: its branches share one pass"
+    return "serial: its input is a stream, and it depends on the items before"
+
+
+Pipe._explainer = explain_pipe

@@ -1,0 +1,134 @@
+"""Grouping a graph's operators into stages."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from feedline._pipes.batching import Batcher
+from feedline._pipes.branching import Branch, Hub
+from feedline._pipes.graph import rebuilt, walk
+from feedline._pipes.mapping import Mapper
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Operator, Stateless
+from feedline._pipes.sharding import ShardingRoundRobinDispatcher, Split
+from feedline._pipes.sources import RowSource, ShardReader
+from feedline._plan.stage import Stage
+
+
+class Downstream(NamedTuple):
+    """What an operator's readers mean for it."""
+
+    #: The size of the nearest batches.
+    batch: int | None = None
+    #: Why nothing here may go to the workers.
+    serial: str = ""
+
+
+def is_concurrent(node: Operator) -> bool:
+    return isinstance(node, Mapper) and node._streamed
+
+
+def fuse(graph: Operator, aligned: bool) -> Operator:
+    """Put every indexed part and every stateless operator into a stage."""
+    hubs: dict[int, Operator] = {}
+    for hub, read in _branches(graph):
+        for node in walk(graph):
+            if isinstance(node, Hub) and node._number == hub._number:
+                node.num_read = len(read)
+
+    def visit(node: Operator, down: Downstream) -> Operator:
+        if isinstance(node, Hub) and id(node) in hubs:
+            return hubs[id(node)]
+        if node._indexed and not _holds_main_only(node):
+            return _tuned(Stage(node, fetches=True), down, aligned)
+        if isinstance(node, Batcher):
+            down = down._replace(batch=node.batch_size)
+        elif isinstance(node, ShardingRoundRobinDispatcher):
+            down = down._replace(serial="runs once, upstream of a dispatch")
+        inputs = [visit(source, down) for source in node.inputs]
+        if isinstance(node, Stateless) and not is_concurrent(node):
+            return _tuned(_with(inputs[0], node), down, aligned)
+        for source in inputs:
+            if isinstance(source, Stage):
+                source.keeps_gaps, source.tags = node._pairs_inputs, is_concurrent(node)
+        planned = rebuilt(node, *inputs)
+        if isinstance(planned, Opaque):
+            planned._unit = 1 if _is_sequential(planned) or _opens_files(planned) else _cap(down)
+        return hubs.setdefault(id(node), planned) if isinstance(node, Hub) else planned
+
+    return visit(graph, Downstream())
+
+
+def _holds_main_only(node: Operator) -> bool:
+    return bool(node.inputs) and not all(source.is_replicable() for source in walk(node))
+
+
+def _with(below: Operator, node: Stateless) -> Stage:
+    """The stage that ends with this operator: the one below made longer, or a new one."""
+    if isinstance(below, Stage):
+        # One file may give a million rows, and slow work on those should use all workers.
+        spreads = below.chunk and node._user_code and not below.top._opens_files
+        if not spreads and node.is_replicable():
+            base = below.indexed or below.inputs[0]
+            return Stage(base, below.indexed is not None, (*below.fused, node))
+    return Stage(below, fetches=False, fused=(node,))
+
+
+def _cap(down: Downstream) -> int:
+    return 64 if down.batch is None else min(256, max(16, 4 * down.batch))
+
+
+def _tuned(stage: Stage, down: Downstream, aligned: bool) -> Stage:
+    base = stage.indexed or stage.inputs[0]
+    sequential = _is_sequential(base)
+    expanders = [operator for operator in stage.fused if operator._expands]
+    if base._batched or sequential or _opens_files(base):
+        stage.cap, stage.fixed = 1, True
+    elif aligned and stage._private:  # Units then end where batches do.
+        stage.cap, stage.fixed = down.batch or 1, True
+    elif expanders:
+        stage.cap = 16 if all(operator._user_code for operator in expanders) else 1
+    else:
+        stage.cap = _cap(down)
+    sizes = (node.batch_size for node in stage.operators if isinstance(node, Batcher))
+    stage.rows = stage.cap * math.prod(sizes)
+    stage.reaches = "ranks" in stage._private
+    stage.pinned = any(isinstance(node, ShardingRoundRobinDispatcher) for node in walk(base))
+    stage.stays = down.serial or _why_local(stage, base, sequential)
+    return stage
+
+
+def _why_local(stage: Stage, base: Operator, sequential: bool) -> str:
+    if sequential:
+        return "between a fork and its rejoin, where branches must keep in step"
+    if stage.top._opens_files or _opens_files(base):
+        return "handles open files"
+    if not all(operator.is_replicable() for operator in stage.operators):
+        return "not replicable"
+    reads = any(isinstance(node, RowSource | ShardReader) for node in stage.operators)
+    parses = stage.chunk and not base._batched
+    if not (stage._user_code or reads or parses or (stage.indexed and stage.collates)):
+        return "cheaper than sending its items to a worker"
+    return ""
+
+
+def _opens_files(node: Operator) -> bool:
+    if isinstance(node, Stage):
+        return node.top._opens_files
+    passes_on = isinstance(node, Opaque | Split | Branch | Hub) or node._distributes
+    return node._opens_files or (passes_on and any(map(_opens_files, node.inputs)))
+
+
+def _is_sequential(node: Operator) -> bool:
+    """Whether reading ahead here could run one branch ahead of its siblings."""
+    return any(len(found) < hub.num_read for hub, found in _branches(node))
+
+
+def _branches(node: Operator) -> list[tuple[Hub, set[int]]]:
+    found: dict[int, tuple[Hub, set[int]]] = {}
+    for branch in walk(node):
+        if isinstance(branch, Branch):
+            hub = branch.inputs[0]
+            found.setdefault(hub._number, (hub, set()))[1].add(branch.instance_id)
+    return list(found.values())

@@ -1,0 +1,141 @@
+"""A plan: the graph that a loader runs, and what the loader must know about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from feedline._pipes.batching import Batcher
+from feedline._pipes.graph import walk
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Operator
+from feedline._pipes.run import Share
+from feedline._pipes.sharding import Split
+from feedline._pipes.sources import Sequence, Stream
+from feedline._plan.lanes import Elsewhere, Lanes
+from feedline._plan.stage import Stage
+
+#: How a position moves to another number of ranks.
+#: - "aligned": all ranks are at one place in the input, and go on from there.
+#: - "spliced", "whole": see `splice.py`, with and without cutting the old streams off.
+#: - "lanes": the lanes are dealt to the new ranks.
+#: - "fixed": it does not.
+Resizing = Literal["aligned", "spliced", "whole", "lanes", "fixed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """The options of a loader that shape its plan."""
+
+    batch_size: int | None = None
+    drop_last: bool = False
+    collate_fn: Callable[[Any], Any] | None = None
+    shuffle: bool | None = None
+    #: This rank's share, or None if the data is not split over ranks.
+    rank: Share | None = None
+    #: The number of ranks at the start of the epoch.
+    readers: int = 1
+    uneven: str = "pad"
+    skip: bool = False
+    seeded: bool = False
+    workers: int = 0
+    #: Whether workers are processes on this machine.
+    coordinates: bool = True
+    lanes: int | None = None
+    #: The lanes of each rank if `lanes` is not given.
+    lanes_per_rank: int = 1
+    replicate: bool | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    top: Operator
+    resizing: Resizing = "fixed"
+    #: Whether an iteration may go on after an error, as it may over a dataset.
+    goes_on: bool = False
+    #: What `get_worker_info().dataset` is.
+    dataset: Any = None
+    lanes_init: bool = False
+
+    def __post_init__(self) -> None:
+        for slot, node in enumerate(walk(self.top)):
+            if isinstance(node, Stage | Elsewhere):
+                node.slot = slot
+
+    @cached_property
+    def operators(self) -> list[Operator]:
+        """The operators as they were written, each after its inputs."""
+        return list(_unfused(self.top))
+
+    @cached_property
+    def nodes(self) -> dict[int, Operator]:
+        return {n.slot: n for n in walk(self.top) if isinstance(n, Stage | Elsewhere)}
+
+    @cached_property
+    def sources(self) -> dict[int, Operator]:
+        return {node._number: node for node in self.operators if not node.inputs}
+
+    @cached_property
+    def lanes(self) -> Lanes | None:
+        return next((node for node in self.nodes.values() if isinstance(node, Lanes)), None)
+
+    @cached_property
+    def padded(self) -> Split | None:
+        """The sharding point that makes a short share up with a repeated sample."""
+        points = (node for node in self.operators if isinstance(node, Split))
+        return next((point for point in points if point.uneven == "pad"), None)
+
+    @cached_property
+    def evens_itself(self) -> bool:
+        """Whether its sharding point gives every rank the same number of items."""
+        return any(isinstance(node, Split) and node.uneven != "allow" for node in self.operators)
+
+    @cached_property
+    def batches_shares(self) -> bool:
+        """Whether batches are made after the split over ranks, rather than dealt out whole."""
+        return any(
+            isinstance(node, Batcher) and "ranks" in node._private for node in self.operators
+        )
+
+    @cached_property
+    def batch_sizes(self) -> list[int]:
+        return [node.batch_size for node in self.operators if isinstance(node, Batcher)]
+
+    @cached_property
+    def repeatable(self) -> bool:
+        """Whether reading it changes no object of the user's, so that it may be read again."""
+        return not any(
+            isinstance(node, Opaque) or getattr(node, "stateful", None) is not None
+            for node in (*self.operators, *self.nodes.values())
+        )
+
+    @cached_property
+    def fingerprint(self) -> list[str]:
+        """What a saved position depends on, apart from the size of the last batches."""
+        last = next((n for n in reversed(self.operators) if isinstance(n, Batcher)), None)
+        return [
+            text for node in self.operators if (text := _described(node, sized=node is not last))
+        ]
+
+    def claim(self) -> None:
+        for node in self.operators:
+            if isinstance(node, Stream):
+                node.claim()
+
+
+def _unfused(top: Operator) -> Iterator[Operator]:
+    for node in walk(top):
+        if isinstance(node, Stage):
+            yield from node.operators
+        elif not isinstance(node, Elsewhere) and node._label:
+            yield node
+
+
+def _described(node: Operator, sized: bool) -> str:
+    if isinstance(node, Split):  # Its place may follow from the number of ranks.
+        return ""
+    name = getattr(node, "_kind", "pipe" if isinstance(node, Sequence) else node._label)
+    settings = (node.batch_size,) if sized and isinstance(node, Batcher) else node._settings
+    return f"{name}[{', '.join(map(str, settings))}]" if settings else name

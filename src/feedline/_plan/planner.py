@@ -1,0 +1,245 @@
+"""From a pipe to a plan: where it is split, which parts are lanes, and what is fused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch.utils.data
+
+from feedline._collate import Collation, default_convert
+from feedline._pipes.base import Pipe
+from feedline._pipes.batching import Batcher, Collator, is_default_collate
+from feedline._pipes.graph import prepare, rebuilt, walk
+from feedline._pipes.mapping import Mapper
+from feedline._pipes.opaque import Opaque
+from feedline._pipes.operator import Operator, Reindex, Stateless
+from feedline._pipes.run import Run
+from feedline._pipes.sharding import (
+    ShardingPoint,
+    ShardingRoundRobinDispatcher,
+    Split,
+    check_points,
+    scope,
+    split,
+    splits,
+)
+from feedline._pipes.shuffling import Shuffler
+from feedline._plan.fusion import fuse, is_concurrent
+from feedline._plan.lanes import Coordinated, Lanes
+from feedline._plan.plan import Plan, Resizing, Wishes
+from feedline._plan.splice import Splice
+from feedline._plan.stage import Stage
+
+_ADDED = 500_000  # The numbers of operators that a loader adds.
+
+
+class Convert(Stateless):
+    """What a loader does to items that it does not batch."""
+
+    _kind = ""
+
+    @property
+    def _label(self) -> str:
+        return "convert"
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        return map(default_convert, items)
+
+
+def finished(graph: Operator, wishes: Wishes) -> Operator:
+    """Add the loader's own batching and collation."""
+    fn, top = wishes.collate_fn, graph
+    if wishes.batch_size is not None:
+        graph = Batcher(graph, wishes.batch_size, wishes.drop_last, list)
+        graph._number = _ADDED
+    if fn is None or fn is default_convert or fn is torch.utils.data.default_convert:
+        graph = graph if getattr(graph, "_collates", False) else Convert(graph)
+    else:
+        graph = Collator(graph, collate_fn=fn)
+        graph.fn = Collation() if is_default_collate(fn) else fn
+    if graph is not top:
+        graph._number = _ADDED + 1
+    return graph
+
+
+def plan_pipe(pipe: Pipe[Any], wishes: Wishes) -> Plan:
+    graph = prepare(pipe, shuffle=wishes.shuffle)
+    if wishes.shuffle and not any(map(_shuffles, walk(graph))):
+        graph = _shuffled(graph)
+    graph = _streaming(_lowered(finished(graph, wishes)))
+    check_points(graph)
+    graph, resizing = _divided(graph, wishes)
+    sources = [node for node in walk(graph) if isinstance(node, Opaque)]
+    stays = any(node.one_shot for node in sources)
+    top = fuse(graph, aligned=resizing == "aligned")
+    if isinstance(top, Stage):
+        top.final = True
+        top.keeps_gaps = resizing == "aligned"
+    if wishes.workers and wishes.coordinates and not stays:
+        top = _coordinated(top, reaches=wishes.rank is not None)
+    if stays and not any(isinstance(node, Lanes) and node.remote for node in walk(top)):
+        for node in walk(top):
+            if isinstance(node, Opaque):
+                node._stays = True
+        for node in sources:
+            node._stays = True
+    return Plan(top, resizing, dataset=top if stays else pipe)
+
+
+def _shuffles(node: Operator) -> bool:
+    if isinstance(node, Opaque):
+        return hasattr(type(node.source), "set_shuffle")
+    return isinstance(node, Shuffler)
+
+
+def _shuffled(node: Operator) -> Operator:
+    """Shuffle samples rather than batches, and before loading or sharding them if possible."""
+    passes = isinstance(node, ShardingPoint) or (isinstance(node, Stateless) and not node._expands)
+    if len(node.inputs) == 1 and (passes or node._batched):
+        return rebuilt(node, _shuffled(node.inputs[0]))
+    shuffler = Shuffler(node)
+    shuffler._number = _ADDED + 2
+    shuffler._prepared()
+    shuffler._global = shuffler._global or (node._indexed and not node.inputs)
+    return shuffler
+
+
+def _lowered(node: Operator, done: dict[int, Operator] | None = None) -> Operator:
+    """Pick positions before a concurrent map rather than after, since that becomes a stream."""
+    done = {} if done is None else done
+    if id(node) not in done:
+        done[id(node)] = _sunk(rebuilt(node, *(_lowered(source, done) for source in node.inputs)))
+    return done[id(node)]
+
+
+def _sunk(node: Operator) -> Operator:
+    below = node.inputs[0] if isinstance(node, Reindex) and node._indexed else None
+    if isinstance(node, ShardingPoint) or not isinstance(below, Stateless):
+        return node
+    if not any(map(is_concurrent, walk(below))):
+        return node
+    return rebuilt(below, _sunk(rebuilt(node, *below.inputs)))
+
+
+def _streaming(graph: Operator) -> Operator:
+    """Let concurrent maps keep calls in flight across batches, unless a permutation reads them."""
+    permuted = [node for node in walk(graph) if isinstance(node, Shuffler) and node._indexed]
+    needed = {id(source) for node in permuted for source in walk(node)}
+    for node in walk(graph):
+        if isinstance(node, Mapper) and node.concurrency and id(node) not in needed:
+            node._streamed = True
+    return graph
+
+
+def _divided(graph: Operator, wishes: Wishes) -> tuple[Operator, Resizing]:
+    """Split the graph over ranks and lanes."""
+    rank = wishes.rank
+    points = [node for node in walk(graph) if scope(node)]
+    cores = _cores(graph)
+    spans = len(cores) == 1 and all(len(scope(point)) == 2 for point in points)
+    spans = spans and all(len(node.inputs) == 1 for node in _above(graph, cores[0]))
+    world = rank.of if rank else 1
+    if rank is not None and not spans:
+        graph = split(graph, "ranks", wishes.readers)
+        cores = _cores(graph)
+    count = wishes.lanes or wishes.lanes_per_rank * world
+    if cores and count < world:
+        raise ValueError(
+            f"lanes={count} is fewer than the {world} ranks, so some would have nothing to read. "
+            "A restored state keeps the number of lanes that it was saved with."
+        )
+    for core in cores:
+        graph = _replaced(
+            graph, core, _in_lanes(core, count if spans else count // world, spans, wishes)
+        )
+    if rank is None:
+        return graph, "fixed"
+    if spans:
+        return graph, "lanes"
+    if points:
+        return Splice(graph), "whole"
+    if point := aligning_point(graph, wishes):
+        point.uneven = "allow" if wishes.skip else wishes.uneven
+        return graph, "aligned"
+    return _spliced(graph), "spliced"
+
+
+def _is_tail(node: Operator) -> bool:
+    """Whether it must stay in the trainer's process, as all after a non-replicable step does."""
+    if isinstance(node, ShardingRoundRobinDispatcher):
+        return False
+    return not node.is_replicable() or any(map(_is_tail, node.inputs))
+
+
+def _cores(node: Operator) -> list[Operator]:
+    """The largest replicable parts that hold a sharding point for lanes."""
+    if _is_tail(node):
+        return list({id(c): c for source in node.inputs for c in _cores(source)}.values())
+    return [node] if splits(node, "lanes") else []
+
+
+def _above(graph: Operator, core: Operator) -> list[Operator]:
+    inside = {id(node) for node in walk(core)}
+    return [node for node in walk(graph) if id(node) not in inside]
+
+
+def _replaced(graph: Operator, old: Operator, new: Operator) -> Operator:
+    for node in _above(graph, old):
+        node.inputs = tuple(new if source is old else source for source in node.inputs)
+    return new if graph is old else graph
+
+
+def _in_lanes(core: Operator, count: int, spans: bool, wishes: Wishes) -> Lanes:
+    world = wishes.rank.of if spans and wishes.rank else 1
+    lanes = Lanes(split(core, "lanes", count), count)
+    deals = any(isinstance(node, ShardingRoundRobinDispatcher) for node in walk(core))
+    lanes.spans_ranks = spans
+    # With fewer lanes than workers, their stages keep more workers busy than the lanes would.
+    lanes.remote = not deals and count // world >= max(2, wishes.workers) and wishes.workers > 0
+    return lanes
+
+
+def aligning_point(graph: Operator, wishes: Wishes) -> Split | None:
+    """The one sharding point, if every rank makes each batch from the same stretch of its input."""
+    node = graph
+    while isinstance(node, Batcher) or (isinstance(node, Stateless) and node._one_to_one):
+        node = node.inputs[0]
+    refills = wishes.skip and not graph._indexed
+    return node if isinstance(node, Split) and not refills else None
+
+
+def _spliced(graph: Operator) -> Operator:
+    """Splice below the last batching, so that no batch is short where two streams meet."""
+    node = graph
+    while isinstance(node, Stateless) and node._one_to_one and not is_concurrent(node):
+        node = node.inputs[0]
+    if not isinstance(node, Batcher):
+        return Splice(graph)
+    node.inputs = (Splice(node.inputs[0]),)
+    return graph
+
+
+def _coordinated(node: Operator, reaches: bool) -> Operator:
+    """Move whatever handles single items out of the trainer's process."""
+    if any(not n.is_replicable() and not scope(n) for n in _main_side(node)):
+        if isinstance(node, Stage):
+            node.stays = "follows a step that is not replicable"
+        node.inputs = tuple(_coordinated(source, reaches) for source in node.inputs)
+        return node
+    direct = node.inputs[0] if isinstance(node, Splice) else node
+    if not node.inputs and not node.is_replicable():
+        return node
+    if (isinstance(node, Stage) and node.indexed) or (isinstance(direct, Lanes) and direct.remote):
+        return node
+    coordinated = Coordinated(node)
+    coordinated.reaches = reaches
+    return coordinated
+
+
+def _main_side(node: Operator) -> Iterator[Operator]:
+    """The operators from here back to the lanes, with those inside stages."""
+    yield from node.operators if isinstance(node, Stage) else [node]
+    if not isinstance(node, Lanes):
+        for source in node.inputs:
+            yield from _main_side(source)

@@ -1,0 +1,101 @@
+"""What each worker holds, and the crews that run a plan."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from feedline._engine import info, worker
+from feedline._engine.jobs import Crew, Tell
+from feedline._engine.processes import ProcessCrew
+from feedline._engine.threads import ThreadCrew
+from feedline._pipes.operator import Operator
+from feedline._pipes.run import Terms
+from feedline._plan.host import Host, Place, Settings
+from feedline._random.globals import seed_as_worker
+
+
+@dataclass(frozen=True, slots=True)
+class Brief:
+    """All that a worker is given as it starts."""
+
+    #: The stages and lanes by slot, and the operators without inputs by number.
+    nodes: dict[int, Operator]
+    sources: dict[int, Operator]
+    #: What `get_worker_info().dataset` is.
+    dataset: Any
+    #: Whether each lane runs `worker_init_fn` itself, on its own copy of the dataset.
+    lanes_init: bool
+    #: Objects whose `set_epoch` is called with each task's epoch.
+    followers: tuple[Any, ...]
+    settings: Settings
+    base_seed: int
+
+
+class Resident:
+    """The first argument of every job."""
+
+    def __init__(self, brief: Brief, coordinates: bool, number: int, tell: Tell) -> None:
+        settings, seed = brief.settings, brief.base_seed
+        self._brief, self.nodes = brief, brief.nodes
+        self.name = f"worker {settings.executor} {number}"
+        self._host: Host | None = None
+        self._pass: tuple[int, int] | None = None
+        lone = info.Info(0, 1, seed, brief.dataset)
+        place = self._place = Place(settings, worker=number, tell=tell, base_seed=seed)
+        place.alone = info.Acting(lone)
+        identity = (
+            lone
+            if coordinates
+            else info.Info(number, settings.workers, seed + number, brief.dataset)
+        )
+        if settings.executor == "thread":
+            info.Acting(identity).__enter__()
+        else:
+            info.set_for_process(identity)
+            seed_as_worker(seed, number)
+            place.pool = worker.pool or place.pool
+        if coordinates:
+            # It has just started, so it has no threads or device that would make a fork unsafe.
+            method = "fork" if sys.platform == "linux" else settings.start_method
+            place.crews = Crews(replace(brief, settings=replace(settings, start_method=method)))
+        elif settings.worker_init_fn is not None and not brief.lanes_init:
+            settings.worker_init_fn(number)
+
+    def host_for(self, terms: Terms, own: bool = False) -> Host:
+        """The host of a pass. Tasks share one, and a lane has its `own`."""
+        if self._pass != (terms.seed, terms.epoch):
+            self._pass, self._host = (terms.seed, terms.epoch), None
+            if self._place.settings.executor != "thread":  # Threads share the trainer's objects.
+                for follower in self._brief.followers:
+                    follower.set_epoch(terms.epoch)
+        if own or self._host is None:
+            host = Host(self._place, self._brief.sources)
+            self._host = self._host if own else host
+            return host
+        return self._host
+
+
+class Crews:
+    """Gives the "workers" or the "coordinator" of a plan, which are started on first use."""
+
+    def __init__(self, brief: Brief) -> None:
+        self.brief = brief
+        self.started: dict[str, Crew] = {}
+
+    def __call__(self, role: str) -> Crew:
+        if role not in self.started:
+            settings, coordinates = self.brief.settings, role == "coordinator"
+            setup = partial(Resident, self.brief, coordinates)
+            size = 1 if coordinates else settings.workers
+            if settings.executor == "thread":
+                self.started[role] = ThreadCrew(size, setup)
+            else:
+                self.started[role] = ProcessCrew(size, setup, settings.context)
+        return self.started[role]
+
+    def close(self) -> None:
+        while self.started:
+            self.started.popitem()[1].close()

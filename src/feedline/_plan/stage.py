@@ -1,0 +1,214 @@
+"""A stage: an indexed pipe or a stream of items, and the stateless operators fused after it.
+
+Its input is cut into units by position alone, and generators are reseeded for each. So any process
+can compute any unit, and gets the same result.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline._collate import use_allocator
+from feedline._pipes.concurrent import Tagged
+from feedline._pipes.cursor import Cursor, Foreign, State
+from feedline._pipes.graph import walk
+from feedline._pipes.operator import Operator, Stateless
+from feedline._pipes.reading import saved
+from feedline._pipes.run import SKIPPED, Failure, Run
+from feedline._plan.host import Host
+from feedline._plan.seeding import Seeder
+from feedline._random.seeds import derive
+
+#: Start, stop and items (None if they are fetched by position). Its reader may add more fields.
+Unit = tuple[Any, ...]
+
+
+class Extra(NamedTuple):
+    failures: list[tuple[Failure, Exception]]
+    error: Exception | None = None
+    #: The state of a dataset that has one.
+    kept: Foreign | None = None
+
+
+#: Some outputs of a unit, whether they are its last, and anything else that happened.
+Piece = tuple[list[Any], bool, Extra | None]
+
+
+class Stage(Operator):
+    #: Identifies it to the workers.
+    slot = 0
+    #: The most input positions in a unit. Units start smaller unless `fixed`.
+    cap, fixed = 1, False
+    #: About how many rows a unit has.
+    rows = 1
+    #: Why it stays in the process that reads it. Empty if it goes to the workers.
+    stays = ""
+    #: Whether unit k goes to worker k mod n, and whether a lane's units all go to one worker.
+    rotates = pinned = False
+    #: Whether it yields SKIPPED for a failed sample, and whether it yields `Tagged` items.
+    keeps_gaps = tags = False
+    #: Whether the pass goes on after an error, and whether its reader may ask for its reach.
+    goes_on = reaches = False
+    #: Whether it is the last stage, so that it may deliver out of order if the program allows.
+    final = False
+    #: A dataset with a `state_dict`.
+    stateful: Any = None
+
+    def __init__(self, base: Operator, fetches: bool, fused: tuple[Stateless, ...] = ()) -> None:
+        super().__init__(*([] if fetches else [base]))
+        #: The indexed pipe that it starts from, if it `fetches`.
+        self.indexed = base if fetches else None
+        self.fused = fused
+        self._number, self._private = self.top._number, self.top._private
+
+    @property
+    def top(self) -> Operator:
+        return self.fused[-1] if self.fused else self.indexed or self.inputs[0]
+
+    @cached_property
+    def operators(self) -> list[Operator]:
+        return [*(walk(self.indexed) if self.indexed else ()), *self.fused]
+
+    @property
+    def _label(self) -> str:
+        return self.top._label
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return tuple(code for operator in self.operators for code in operator._user_code)
+
+    @cached_property
+    def drawing(self) -> list[Any]:
+        """Users' objects that may draw random numbers. One with a column form may not."""
+        return [code for code in self._user_code if getattr(code, "map_column", None) is None]
+
+    @cached_property
+    def chunk(self) -> int | None:
+        """The most outputs in a piece, if a unit may have very many."""
+        if not any(operator._expands for operator in self.fused):
+            return None
+        return 1 if self.top._opens_files else 128
+
+    @cached_property
+    def collates(self) -> bool:
+        """Whether its outputs are new batches that no user's code can have kept."""
+        return bool(getattr(self.top, "_collates", False))
+
+    @cached_property
+    def fetches_whole_tasks(self) -> bool:
+        """Not if an operator would then run users' code of one unit under another's seed."""
+        ahead = (op.inputs[0] for op in self.operators if getattr(op, "_reads_ahead", False))
+        return not any(node._user_code for source in ahead for node in walk(source))
+
+    @property
+    def _batched(self) -> bool:
+        return self.top._batched
+
+    def _length(self, run: Run) -> int | None:
+        if not all(operator._one_to_one for operator in self.fused):
+            return None
+        return (self.indexed or self.inputs[0])._length(run)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        from feedline._plan.staged import Staged  # It builds on this module.
+
+        return Staged(self, run, state)
+
+    def seeder(self, host: Host, shields: bool) -> Seeder | None:
+        if self.drawing and self.slot not in host.seeders:
+            threaded = host.settings.executor == "thread"
+            host.seeders[self.slot] = Seeder(self.drawing, host.reseeds, shields, threaded)
+        return host.seeders.get(self.slot)
+
+
+def compute(
+    stage: Stage, units: Iterable[Unit], run: Run, skip: int = 0, shields: bool = False
+) -> Iterator[tuple[Unit, Piece]]:
+    """The outputs of these units, without the first `skip`. An indexed stage takes a list.
+
+    With `shields`, every generator is put back before each piece is yielded.
+    """
+    host: Host = run.host
+    trace, indexed, fused, chunk = run.trace, stage.indexed, stage.fused, stage.chunk
+    seeder, seed = stage.seeder(host, shields), run.seed_of(stage)
+    clock = host.meter.clock(stage.slot, stage._label)
+    allocate = host.place.pool.allocate if stage.collates else None
+    careful = trace.witness is not None
+    filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags
+    whole = None
+    for unit in units:
+        start, stop, given = unit[0], unit[1], unit[2]
+        if isinstance(given, Exception):
+            yield unit, ([], True, Extra([], given))
+            continue
+        if whole is None:
+            trace.seconds = Counter() if careful or clock.total >= clock.due else None
+            if indexed and stage.fetches_whole_tasks:
+                whole = _fetched(indexed, start, units[-1][1], run)  # type: ignore[index]
+        if indexed:
+            items = islice(whole or _fetched(indexed, start, stop, run), stop - start)
+        else:
+            items = run.follow(None, given, range(start, stop))  # type: ignore[assignment]
+        for operator in fused:
+            items = run.timed(operator, operator._apply(items, run))  # type: ignore[assignment]
+        if filters or tags or skip:
+            items, skip = _finished(items, run, filters, tags, skip), 0  # type: ignore[assignment]
+        paused, last = None, False
+        while not last:
+            outputs: list[Any] = []
+            error = None
+            began, outer = perf_counter(), use_allocator(allocate)
+            if seeder:
+                seeder.begin(derive(seed, start), paused)
+            try:
+                outputs.extend(islice(items, chunk) if chunk else items)
+                last = not chunk or len(outputs) < chunk
+                paused = None if last or not seeder else seeder.take()
+            except Exception as failure:
+                error, last = failure, True
+            finally:
+                if seeder:
+                    seeder.end(last)
+                use_allocator(outer)
+            spent = perf_counter() - began
+            clock.total += spent
+            clock.unreported += spent
+            host.accounted += spent
+            if trace.seconds:
+                clock.sampled(trace.seconds, trace.timings)
+                trace.seconds.clear()
+                trace.timings = 0
+            extra = None
+            if error is not None or trace.failures or stage.stateful is not None:
+                extra = Extra(trace.failures.copy(), error, saved(stage.stateful))
+                trace.failures.clear()
+            yield unit, (outputs, last, extra)
+            if error is not None and not stage.goes_on:
+                return
+
+
+def _fetched(pipe: Operator, start: int, stop: int, run: Run) -> Iterator[Any]:
+    """Lazy, so that all of the work happens under a unit's seed and clock."""
+    return chain.from_iterable(run.fetch(pipe, np.arange(start, stop)) for _ in range(1))
+
+
+def _finished(
+    items: Iterator[Any], run: Run, filters: bool, tags: bool, skip: int
+) -> Iterator[Any]:
+    if filters:
+        items = (item for item in items if item is not SKIPPED)
+    if tags:
+        items = (_tagged(item, run) for item in items)
+    return islice(items, skip, None)
+
+
+def _tagged(item: Any, run: Run) -> Any:
+    source = run.trace.trail and run.trace.trail[0]
+    return Tagged(item, source._number, run.trace.key()) if source else item

@@ -1,0 +1,260 @@
+"""Computing a stage's units on the workers. A task is one job for some units."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from feedline._engine.jobs import Job, WorkerDied
+from feedline._engine.pickling import with_traceback
+from feedline._engine.worker import Unsendable
+from feedline._pipes.cursor import Foreign
+from feedline._pipes.reading import restore
+from feedline._pipes.run import Run, Terms
+from feedline._plan.crashes import Crashes, Poison, unsendable
+from feedline._plan.host import Host
+from feedline._plan.stage import Extra, Piece, Stage, Unit, compute
+
+if TYPE_CHECKING:
+    from feedline._plan.resident import Resident
+
+#: In the place of a unit's state: its input failed part-way, so there is none.
+BROKEN: Any = object()
+
+#: Cheap units are grouped until a task takes this long, or its result is this large.
+_TASK_SECONDS, _TASK_BYTES = 0.008, 2 * 2**20
+#: The most that each worker's finished results may hold, beyond one task.
+PREFETCH_BYTES = 256 * 2**20
+#: While a slow task is awaited, others may run this many times further ahead than usual.
+_STRETCH = 32
+
+
+def kept_for(worker: int, kept: dict[str, Foreign] | None) -> Foreign | None:
+    """The saved state of a worker's copy of the dataset, or else of some other copy."""
+    return kept.get(str(worker), next(iter(kept.values()))) if kept else None
+
+
+def work(
+    resident: Resident,
+    slot: int,
+    terms: Terms,
+    units: list[Unit],
+    skip: int,
+    poison: Poison | None,
+    kept: Foreign | None,
+) -> Generator[Any, None, Any]:
+    """The job. Each reply has pieces, the seconds that they took, and the meter's report."""
+    stage, host = resident.nodes[slot], resident.host_for(terms)
+    assert isinstance(stage, Stage)
+    restore(stage.stateful, kept)
+    host.poison = poison
+    pieces: list[Piece] = []
+    began = perf_counter()
+    for unit, piece in compute(stage, units, Run(terms, host, host.trace()), skip):
+        pieces.append(piece)
+        if piece[2] and piece[2].error is not None:
+            with_traceback(piece[2].error, resident.name)
+        if piece[1] and unit is units[-1]:
+            break
+        if not piece[1] or perf_counter() - began > 4 * _TASK_SECONDS:
+            yield pieces, perf_counter() - began, host.meter.drain()
+            pieces, began = [], perf_counter()
+    return pieces, perf_counter() - began, host.meter.drain()
+
+
+@dataclass(slots=True)
+class Task:
+    job: Job
+    #: The units that are not yet wholly received, and how much of the first is.
+    units: deque[Unit]
+    received: int
+    kept: Foreign | None
+    pieces: deque[Piece] = field(default_factory=deque)
+    crashes: Crashes | None = None
+
+
+class Tasks:
+    def __init__(self, stage: Stage, run: Run, units: Iterator[Unit], skip: int, kept: Any) -> None:
+        self._host: Host = run.host
+        assert self._host.place.crews is not None
+        self.crew = self._host.place.crews("workers")
+        self._stage, self._terms, self._units = stage, run.terms._replace(carried=None), units
+        self._skip = skip
+        self._kept = {worker: kept_for(worker, kept) for worker in range(self.crew.size)}
+        settings = self._host.settings
+        self._depth, self._adapts = settings.prefetch or 2, settings.prefetch is None
+        self._in_order = settings.in_order or not stage.final or bool(stage.chunk)
+        self._rotates = stage.rotates and self._in_order
+        #: Undelivered units in order. One that failed before it was sent has no task.
+        self._pending: deque[tuple[Unit, Task | None]] = deque()
+        self._running: list[Task] = []
+        self._group, self._delivered, self._drained = 1, 0, False
+        #: Averages for one unit, unknown until the first reply.
+        self._seconds = self._bytes = 0.0
+
+    def pieces(self) -> Iterator[tuple[Unit, Piece]]:
+        pending = self._pending
+        while True:
+            self.fill()
+            if not pending:
+                return
+            index = 0 if self._in_order else self._first_ready()
+            (unit, task), last = pending[index], False
+            if index:  # A resume then repeats this unit, which is better than losing earlier ones.
+                unit = (*unit[:3], BROKEN, unit[4])
+            while not last:
+                piece = self._next_piece(task) if task else ([], True, Extra([], unit[2]))
+                if last := piece[1]:
+                    del pending[index]
+                    self._delivered += 1
+                    self.fill()
+                yield unit, piece
+
+    def cancel(self) -> None:
+        for task in self._running:
+            self.crew.cancel(task.job)
+        self._running.clear()
+        self._pending.clear()
+
+    # Handing out work.
+
+    def fill(self, waited: float = 0.0) -> None:
+        """Keep the workers busy, within the bounds on what is prefetched."""
+        size, step = self.crew.size, self._group * (self.crew.size if self._rotates else 1)
+        if self._rotates and self._group == 1:
+            step = 1
+        depth = self._depth if self._bytes or self._delivered else min(self._depth, 2)
+        limit = (depth + (self._group > 1)) * self._group * size
+        if waited and not self._stage.rotates and (self._adapts or not self._in_order):
+            limit += min(_STRETCH * limit, self._delivered + int(waited / 0.002))
+        if self._bytes:
+            limit = min(limit, size * max(self._group, int(PREFETCH_BYTES / self._bytes)))
+        while not self._drained and len(self._pending) + step <= limit:
+            worker = None if self._rotates else self._free_worker(depth)
+            if worker is None and not self._rotates:
+                return
+            units = list(islice(self._units, step))
+            self._hand_out(units, worker)
+            if len(units) < step:
+                self._drained = True
+                if self._stage.final:
+                    self._host.on_drained()
+
+    def _free_worker(self, depth: int) -> int | None:
+        loads = [0] * self.crew.size
+        for task in self._running:
+            loads[task.job.worker] += not task.job.done
+        worker = loads.index(min(loads))
+        if self._stage.pinned:
+            worker = self._terms.lane.part % len(loads)
+        return worker if loads[worker] < depth else None
+
+    def _hand_out(self, units: list[Unit], worker: int | None) -> None:
+        if not self._pending and not self._delivered and units:
+            self.crew.launch(range(self.crew.size))
+        shares: dict[int, list[Unit]] = {}
+        for unit in units:
+            if not isinstance(unit[2], Exception):
+                shares.setdefault(
+                    unit[0] % self.crew.size if worker is None else worker, []
+                ).append(unit)
+        owners: dict[int, Task] = {}
+        for number, share in shares.items():
+            skip, kept, self._skip = self._skip, self._kept.pop(number, None), 0
+            task = Task(self._start(number, share, skip, None, kept), deque(share), skip, kept)
+            self._running.append(task)
+            owners.update(dict.fromkeys(map(id, share), task))
+        self._pending += [(unit, owners.get(id(unit))) for unit in units]
+
+    def _start(self, worker: int, units: Any, skip: int, poison: Poison | None, kept: Any) -> Job:
+        stage = self._stage
+        args = stage.slot, self._terms, [unit[:3] for unit in units], skip, poison, kept
+        try:
+            return self.crew.start(worker, work, *args, credits=8 if stage.chunk else len(units))
+        except Unsendable as error:
+            raise unsendable(error, stage.inputs[0]._label) from None
+
+    # Taking in results.
+
+    def _first_ready(self) -> int:
+        def ready() -> list[int]:
+            tasks = enumerate(task for _, task in self._pending)
+            return [
+                i
+                for i, task in tasks
+                if not task or task.pieces or task.job.replies or task.job.done
+            ]
+
+        self.crew.pump(0)
+        head = self._pending[0][1]
+        self._host.wait(self.crew, head.job.worker if head else 0, ready, self._meanwhile)
+        return ready()[0]
+
+    def _next_piece(self, task: Task) -> Piece:
+        while not task.pieces:
+            job = task.job
+            if not job.replies and not job.done:
+                self.crew.pump(0)
+            if not job.replies and not job.done:
+                self._regroup()
+                self._host.wait(self.crew, job.worker, _has_news(task), self._meanwhile)
+            if task.job.replies:
+                self._absorb(task)
+            elif task.job.done:
+                self._recover(task)
+        return task.pieces.popleft()
+
+    def _meanwhile(self, waited: float) -> None:
+        self.fill(waited)
+
+    def _regroup(self) -> None:
+        """Workers are the bottleneck, so spend less on messages. Growth is slow, to stay bounded."""
+        if self._seconds and (self._adapts or not self._stage.rotates) and self._in_order:
+            best = min(_TASK_SECONDS / self._seconds, _TASK_BYTES / (self._bytes or 1))
+            earned = self._delivered // (4 * self.crew.size)
+            self._group = 1 if self._stage.chunk else max(1, int(min(best, earned)))
+
+    def _absorb(self, task: Task) -> None:
+        job = task.job
+        pieces, seconds, report = job.replies.popleft()
+        if self._stage.chunk:
+            self.crew.grant(job)
+        self._host.meter.add(report)
+        for outputs, last, extra in pieces:
+            task.received = 0 if last else task.received + len(outputs)
+            if last:
+                task.units.popleft()
+            if extra and extra.kept:
+                task.kept = extra.kept
+        task.pieces += pieces
+        weight = 0.25 if self._seconds else 1.0
+        self._seconds += weight * (seconds / len(pieces) - self._seconds)
+        self._bytes += weight * (job.nbytes / len(pieces) - self._bytes)
+        job.nbytes = 0
+        if not task.units:
+            self._running.remove(task)
+
+    def _recover(self, task: Task) -> None:
+        """The job has ended without its next piece."""
+        error, worker = task.job.error, task.job.worker
+        assert isinstance(error, Exception)
+        if isinstance(error, Unsendable):
+            error = unsendable(error, self._stage._label)
+        if not isinstance(error, WorkerDied):
+            raise error
+        # In their order, which a dataset with a state of its own depends on.
+        for lost in self._running:
+            if lost.job.error is error:
+                while lost.job.replies:
+                    self._absorb(lost)
+                lost.crashes = lost.crashes or Crashes(self._stage._label, self._terms.skip)
+                poison = lost.crashes.after(lost.job, error, running=lost is task)
+                lost.job = self._start(worker, lost.units, lost.received, poison, lost.kept)
+
+
+def _has_news(task: Task) -> Any:
+    return lambda: task.job.replies or task.job.done
