@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -43,10 +43,9 @@ class Blocks:
         strands: int = 64,
         threads: int = 1,
     ) -> None:
-        self._starts, self._sizes = starts, sizes
-        self._chains = np.arange(len(sizes)) if chains is None else chains
-        self._strands = strands
-        self._window = WINDOW
+        self._bytes, self._window = int(sizes.sum()), WINDOW
+        chains = np.arange(len(sizes)) if chains is None else chains
+        self._orders = PerProcess(partial(_recent_orders, starts, sizes, chains, strands))
         self._cache = PerProcess(partial(_Cache, starts, sizes, load, threads, 2 * WINDOW))
 
     def take(self, indices: Indices) -> pa.RecordBatch:
@@ -64,19 +63,18 @@ class Blocks:
 
     def order(self, seed: int, lanes: int) -> WindowOrder | None:
         """A shuffle that reads each block once, or None if the cache holds them all."""
-        if self._sizes.sum() <= 2 * self._window:
+        if self._bytes <= 2 * self._window:
             return None
         # After a resume on other ranks, one cache may have to serve several lanes.
         window = max(self._window // lanes, self._window // 4)
-        return WindowOrder(
-            self._starts,
-            self._sizes,
-            self._chains,
-            strands=self._strands,
-            window=window,
-            lanes=lanes,
-            seed=seed,
-        )
+        return self._orders.get()(window=window, lanes=lanes, seed=seed)
+
+
+def _recent_orders(
+    starts: Indices, sizes: Indices, chains: Indices, strands: int
+) -> Callable[..., WindowOrder]:
+    """An order is asked for with each task, and laying it out takes a pass over all blocks."""
+    return lru_cache(4)(partial(WindowOrder, starts, sizes, chains, strands=strands))
 
 
 def picked(rows: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:

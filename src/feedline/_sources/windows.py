@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from feedline._random.permutation import permute
+from feedline._random.seeds import derive
 from feedline._sources.base import Indices
 from feedline._sources.spans import grouped, part_of, starts_of
-
-_ROW_BYTES = 32  # Narrow rows count as this much, which bounds a window's list of indices.
 
 
 class WindowOrder:
@@ -38,35 +38,23 @@ class WindowOrder:
     ) -> None:
         self._seed, self._lanes = seed % 2**64, lanes
         counts = np.diff(starts)
-        sizes = np.maximum(sizes, counts * _ROW_BYTES)
         strands = int(np.clip(window // sizes.mean(), 1, strands))  # Each is in every window.
         blocks = _interleave(sizes, chains, strands, lanes, np.random.default_rng(self._seed))
         # The tape holds the rows of these blocks end to end: first lane 0's, then lane 1's.
-        self._firsts = starts[blocks]
         self._tape = starts_of(counts[blocks])
+        self._shifts = starts[blocks] - self._tape[:-1]
         self._lane_starts = starts_of((starts[-1] - np.arange(lanes) + lanes - 1) // lanes)
         self._windows = _cut(self._tape, starts_of(sizes[blocks]), self._lane_starts, window)
-        self._mixed: dict[int, tuple[int, Indices]] = {}
 
     def __call__(self, positions: Indices) -> Indices:
         steps, lanes = np.divmod(positions, self._lanes)
         places = self._lane_starts[lanes] + steps
-        indices = np.empty(len(positions), np.int64)
         for window, where in grouped(part_of(self._windows, places)):
-            rows = self._rows(int(lanes[where[0]]), window)
-            indices[where] = rows[places[where] - self._windows[window]]
+            start, stop = self._windows[window : window + 2].tolist()
+            seed = derive(self._seed, window)
+            places[where] = start + permute(places[where] - start, stop - start, seed)
+        indices: Indices = places + self._shifts[part_of(self._tape, places)]
         return indices
-
-    def _rows(self, lane: int, window: int) -> Indices:
-        held = self._mixed.get(lane)
-        if held is None or held[0] != window:
-            start, stop = self._windows[window : window + 2]
-            counts = np.diff(self._tape.clip(start, stop))
-            rows = np.arange(start, stop)
-            rows += np.repeat(self._firsts - self._tape[:-1], counts)
-            np.random.default_rng([window + 1, self._seed]).shuffle(rows)
-            held = self._mixed[lane] = window, rows
-        return held[1]
 
 
 def _interleave(
