@@ -38,4 +38,4 @@ def chw(image):
 def distance(first, second):
     """The mean difference in grey levels."""
     assert first.shape == second.shape
-    return (first.float() - second.float()).abs().mean().item()
+    return np.abs(first.numpy().astype(np.float32) - second.numpy()).mean().item()

@@ -101,8 +101,9 @@ class _StrictHeader(tarfile.TarInfo):
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            archive.ended = type(error).__name__ == "EOFHeaderError"
-            if archive.ended or (ended and type(error).__name__ == "EmptyHeaderError"):
+            kind = type(error).__name__
+            archive.ended = kind == "EOFHeaderError" or (ended and kind == "EmptyHeaderError")
+            if archive.ended:
                 raise
             raise tarfile.ReadError(
                 f"the archive is truncated or damaged at byte {archive.offset:,} ({error})"

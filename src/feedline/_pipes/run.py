@@ -115,10 +115,9 @@ class _Brief(reprlib.Repr):
         return repr(value) if len(value) < 40 else f"<{len(value)} bytes>"
 
     def repr_str(self, value: str, level: int) -> str:
-        # The query of a signed URL is a credential.
-        return repr(
-            value.partition("?")[0][-200:].rpartition("@")[2] if "://" in value else value[:80]
-        )
+        if "://" in value:  # The query of a signed URL is a credential.
+            return repr(value.partition("?")[0][-200:].rpartition("@")[2])
+        return repr(value[-200:] if "/" in value[:80] else value[:80])  # A path ends in its name.
 
 
 _brief = _Brief()

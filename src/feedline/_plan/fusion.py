@@ -12,6 +12,7 @@ from feedline._pipes.mapping import Mapper
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import Operator, Stateless
 from feedline._pipes.sharding import ShardingRoundRobinDispatcher, Split
+from feedline._pipes.shuffling import Interleaved
 from feedline._pipes.sources import RowSource, ShardReader
 from feedline._plan.stage import Stage
 
@@ -42,6 +43,8 @@ def fuse(graph: Operator, aligned: bool) -> Operator:
             return hubs[id(node)]
         if node._indexed and not _holds_main_only(node):
             return _tuned(Stage(node, fetches=True), down, aligned)
+        if isinstance(node, Interleaved):  # It looks up its files by position.
+            return node
         if isinstance(node, Batcher):
             down = down._replace(batch=node.batch_size)
         elif isinstance(node, ShardingRoundRobinDispatcher):
