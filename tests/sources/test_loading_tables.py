@@ -100,3 +100,21 @@ def test_a_ragged_row_is_named_or_skipped(tmp_path, name, workers):
     loader = fl.DataLoader(batches, num_workers=workers, on_error="skip")
     assert flat(loader) == [0, 1, 3, 4]
     assert len(loader.errors) == 1
+
+
+def test_batches_that_are_made_together_resume_one_by_one(tmp_path):
+    path = write(tmp_path / "a.jsonl", content("jsonl", range(ROWS)))
+
+    def make():
+        return fl.read_jsonl(path).shuffle().map(str.strip, "note").batch(3).collate()
+
+    batches = check_resumes(make, view=ids)
+    assert sorted(i for batch in batches for i in batch) == list(range(ROWS))
+
+    def filtered():
+        return fl.read_jsonl(path).shuffle().filter(bool).batch(3).collate()
+
+    for pipe in make, filtered:
+        before, state = run_ranks(pipe, 3, steps=1)
+        after, _ = run_ranks(pipe, 2, state)
+        assert sorted(flat(*before, *after)) == list(range(ROWS))

@@ -86,7 +86,10 @@ def _tuned(stage: Stage, down: Downstream, aligned: bool) -> Stage:
     base = stage.indexed or stage.inputs[0]
     sequential = _is_sequential(base)
     expanders = [operator for operator in stage.fused if operator._expands]
-    if base._batched or sequential or _opens_files(base):
+    rows_each = math.prod(node.batch_size for node in stage.operators if isinstance(node, Batcher))
+    if not (aligned and stage._private) and (rows := _column_rows(stage)):
+        stage.cap, stage.fixed = max(1, rows // rows_each), True
+    elif base._batched or sequential or _opens_files(base):
         stage.cap, stage.fixed = 1, True
     elif aligned and stage._private:  # Units then end where batches do.
         stage.cap, stage.fixed = down.batch or 1, True
@@ -94,12 +97,23 @@ def _tuned(stage: Stage, down: Downstream, aligned: bool) -> Stage:
         stage.cap = 16 if all(operator._user_code for operator in expanders) else 1
     else:
         stage.cap = _cap(down)
-    sizes = (node.batch_size for node in stage.operators if isinstance(node, Batcher))
-    stage.rows = stage.cap * math.prod(sizes)
+    stage.rows = stage.cap * rows_each
     stage.reaches = "ranks" in stage._private
     stage.pinned = any(isinstance(node, ShardingRoundRobinDispatcher) for node in walk(base))
     stage.stays = down.serial or _why_local(stage, base, sequential)
     return stage
+
+
+def _column_rows(stage: Stage) -> int:
+    """The rows in a unit of a stage that works on whole columns only, or else 0."""
+    reader = stage.operators[0] if stage.indexed and not stage.fused else None
+    if not isinstance(reader, RowSource) or stage.drawing:
+        return 0
+    rows = reader.rows
+    if not (rows.tabular or rows.stacked) or any(len(op.inputs) > 1 for op in stage.operators):
+        return 0
+    # Small data is still cut into a few units, so that workers can share it.
+    return min(2048, 2**20 // max(rows.row_bytes, 1), len(rows) // 8)
 
 
 def _why_local(stage: Stage, base: Operator, sequential: bool) -> str:
