@@ -9,6 +9,7 @@ from feedline._pipes.sources import from_source
 
 if TYPE_CHECKING:
     from feedline._pipes.base import Pipe
+    from feedline._sources.base import Rows, Shards
     from feedline._sources.storage import Files, Paths
 
 Row = dict[str, Any]
@@ -60,7 +61,7 @@ def read_csv(
     options = Options(delimiter, header, given, skip_lines, quoting, decimal, _strings(missing))
     form = Csv(options, chosen(columns), types or {}, encoding)
     files = _find(paths, (".csv", ".tsv"), storage_options)
-    return from_source(line_source(files, form), "read_csv")
+    return _tables(line_source(files, form), "read_csv")
 
 
 def read_jsonl(
@@ -92,7 +93,7 @@ def read_jsonl(
     except FileNotFoundError:
         # A .json file beside .jsonl files is metadata; without them, it is the data.
         files = _find(paths, (".jsonl", ".ndjson", ".json"), storage_options)
-    return from_source(line_source(files, form), "read_jsonl")
+    return _tables(line_source(files, form), "read_jsonl")
 
 
 def read_text(
@@ -112,7 +113,7 @@ def read_text(
     from feedline._sources.text import Text
 
     files = _find(paths, (".txt", ".text"), storage_options)
-    return from_source(line_source(files, Text(encoding)), "read_text")
+    return _tables(line_source(files, Text(encoding)), "read_text")
 
 
 def read_parquet(
@@ -138,7 +139,7 @@ def read_parquet(
 
     patterns = as_patterns(paths)
     files = _find(patterns, (".parquet", ".parq", ".pq"), storage_options)
-    return from_source(ParquetRows(files, chosen(columns), patterns), "read_parquet")
+    return _tables(ParquetRows(files, chosen(columns), patterns), "read_parquet")
 
 
 def read_numpy(
@@ -168,6 +169,16 @@ def read_numpy(
         else _find(paths, suffixes, storage_options)
     )
     return from_source(numpy_source(files, chosen(columns)), "read_numpy")
+
+
+def _tables(source: Rows | Shards, name: str) -> Pipe[Row]:
+    import pyarrow as pa
+
+    import feedline._collate.columns  # noqa: F401
+
+    # Arrow imports pandas at its first array. Each forked worker would, in each epoch.
+    pa.array([0])
+    return from_source(source, name)
 
 
 def _find(paths: Paths, suffixes: tuple[str, ...], options: Mapping[str, Any] | None) -> Files:
