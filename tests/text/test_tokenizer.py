@@ -249,3 +249,12 @@ def test_byte_level_words_are_merged_without_the_library(library_input):
     texts += ["=" * 5000, "a" * 70_001]
     assert Tokenizer(reference)(texts) == ids(reference, texts)
     assert len(library_input) < 100
+
+
+def test_blocks_that_share_some_words_equal_the_library(monkeypatch):
+    monkeypatch.setattr(_encoder, "MEMORY_BYTES", 800_000)  # It turns over on the way.
+    reference = library(GPT2)
+    tokenize = Tokenizer(reference)
+    for start in range(0, 6000, 500):
+        texts = [f"the w{i} and w{i + 1} of w{i // 2}" for i in range(start, start + 1000)]
+        assert tokenize.map_column(pa.array(texts)).to_pylist() == ids(reference, texts)

@@ -2,11 +2,12 @@ import json
 import os
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 from tokenizing import BERT, GPT2, ROBERTA, hub_file
 
-from feedline.text import Vocab, build_vocab_from_iterator, load_vocab, vocab
+from feedline.text import Vocab, VocabTransform, build_vocab_from_iterator, load_vocab, vocab
 
 
 def test_vocab_keeps_the_given_order():
@@ -76,3 +77,14 @@ def test_a_model_name_gives_the_table_from_gpt2_ids():
     assert (len(table), table["unheard of"]) == (50265, 3)
     with pytest.raises(ValueError, match="from_pretrained"):
         load_vocab(BERT)
+
+
+def test_a_long_column_follows_edits_and_the_default():
+    table = Vocab(["a", "b"])
+    look_up, column = VocabTransform(table).map_column, pa.array([["b", "c"]] * 1000)
+    with pytest.raises(RuntimeError, match="Token c not found"):
+        look_up(column)
+    table.set_default_index(0)
+    assert look_up(column).to_pylist() == [[1, 0]] * 1000
+    table.insert_token("c", 1)
+    assert look_up(column).to_pylist() == [[2, 1]] * 1000

@@ -78,7 +78,8 @@ def _transpose(rows: list[Any], names: Sequence[str] | None) -> dict[str, Sequen
         raise TypeError("Rows without names need columns=[...] or a Struct dtype.")
     if len(names) == 1 and not isinstance(rows[0], tuple):
         return {names[0]: rows}
-    for position, row in enumerate(rows):
+    regular = set(map(type, rows)) == {tuple} and set(map(len, rows)) == {len(names)}
+    for position, row in enumerate(() if regular else rows):
         if not isinstance(row, (tuple, list)) or len(row) != len(names):
             raise TypeError(
                 f"Row {position} is {row!r:.80}, but the columns {list(names)} need a tuple of "

@@ -12,6 +12,7 @@ from feedline.frame import _lists
 from feedline.text import _library, _packed
 from feedline.text._boundaries import Boundaries, find_boundaries
 from feedline.text._byte_bpe import ByteBPE
+from feedline.text._recent import Recent
 
 MEMORY_BYTES = 32 << 20
 _ENTRY_BYTES = 130  # Two object headers and a dict slot.
@@ -63,6 +64,7 @@ class _Words:
         self._memory: dict[str, bytes] = {}
         self._memory_bytes = 0
         self._warm = False
+        self._recent = Recent(MEMORY_BYTES // 8)
 
     def rows(self, texts: Sequence[str]) -> list[bytes]:
         words, memory = list(map(self._split, texts)), self._memory
@@ -94,7 +96,7 @@ class _Words:
         words = _packed.from_buffers(starts, data).view(pa.large_string()).dictionary_encode()
 
         if not self._mostly_new(words):
-            ids = self._recall(words.dictionary.to_pylist())
+            ids = self._recent.look_up(words.dictionary, self._recall)
         elif self._by_arrays:
             ids = self._by_arrays(words.dictionary)
         else:

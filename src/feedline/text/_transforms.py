@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from feedline.frame import _lists
@@ -107,6 +108,10 @@ class VocabTransform(Transform):
     def _indices(self, tokens: pa.Array) -> pa.Array:
         if len(tokens) < _FEW_TOKENS:
             return pa.array(self.vocab.lookup_indices(tokens.to_pylist()), pa.int64())
+        if type(self.vocab) is Vocab and 2 * len(tokens) > len(self.vocab):
+            found = pc.index_in(tokens, self.vocab._as_array()).cast(pa.int64())
+            if not (found := found.fill_null(self.vocab.get_default_index())).null_count:
+                return found
         coded = tokens.dictionary_encode()
         indices = self.vocab.lookup_indices(coded.dictionary.to_pylist())
         return pa.array(indices, pa.int64()).take(coded.indices)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
+import pyarrow as pa
 import torch
 
 
@@ -16,6 +17,7 @@ class Vocab(torch.nn.Module):
         # Tokenizers intern theirs too, so a lookup finds the very object and compares no text.
         self._tokens = [sys.intern(token) if type(token) is str else token for token in tokens]
         self._default = default_index
+        self._array = pa.array([], pa.string())
         self._indices = {token: index for index, token in enumerate(self._tokens)}
         if len(self._indices) != len(self._tokens):
             [(token, _)] = Counter(self._tokens).most_common(1)
@@ -93,6 +95,11 @@ class Vocab(torch.nn.Module):
     def append_token(self, token: str) -> None:
         """Add a token at the end."""
         self.insert_token(token, len(self))
+
+    def _as_array(self) -> pa.Array:
+        if len(self._array) != len(self):  # Every change of the tokens adds one.
+            self._array = pa.array(self._tokens, pa.string())
+        return self._array
 
     def _check(self, index: int, stop: int) -> None:
         if not 0 <= index < stop:
