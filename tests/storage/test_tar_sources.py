@@ -1,4 +1,5 @@
 import gzip
+import os
 import pickle
 import random
 import tarfile
@@ -133,6 +134,8 @@ def test_rows_come_in_the_order_asked_also_after_pickling(tmp_path):
 
 def test_a_shard_rewritten_after_indexing_never_gives_wrong_bytes(tmp_path):
     source = tar_source(write(tmp_path, {"s.tar": tar_bytes(PAIR)}), "first_dot")
+    os.utime(tmp_path / "s.tar", (0, 0))
+    assert rows(source) == ROWS  # Clusters purge old files, so people touch them.
     write(tmp_path, {"s.tar": tar_bytes(PAIR[::-1])})
     with pytest.raises(OSError, match="has changed"):
         rows(source)

@@ -6,9 +6,9 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
-from zlib import adler32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 from feedline._sources.base import Indices, Rows, Shards
 from feedline._sources.index import Progress, cached_index, progress_bar
 from feedline._sources.storage import File, Files, Paths, find_files
-from feedline._sources.tar_members import HEADER, Member, members
+from feedline._sources.tar_members import Member, members
 
 Split = Callable[[str], tuple[str, str] | None]
 KeyRule = Literal["first_dot", "last_dot"] | Split
 
-_ONE_READ = 1 << 16  # Up to here, a second copy of the bytes costs less than a second call.
 _HELD_ROWS, _HELD_BYTES = 1024, 32 << 20
 _log = logging.getLogger("feedline")
 
@@ -84,7 +83,7 @@ class TarShards(Shards):
         seen = set()
         with file.open() as stream:
             found = members(stream, file.url, load=True)
-            for key, extension, (name, _, _, _, content, link) in _keyed(found, self._key, file):
+            for key, extension, (name, _, _, content, link) in _keyed(found, self._key, file):
                 if not row or key != row["__key__"]:
                     if key in seen:
                         raise ScatteredSample(
@@ -153,20 +152,22 @@ class TarRows(Rows):
 class _Index:
     """A shard's sample count, the offsets of its records, and the records, in one array.
 
-    A record holds a key, then either a fault or the spans to read. A span is an offset, a length
-    and its members: extension, start and end within the span, and the header's fingerprint.
+    A record holds a key, then either a fault or each member's extension, size and offset.
     """
 
     def __init__(self, file: File, key: KeyRule) -> None:
-        self._path, self._url = str(file.local), file.url
-        if callable(key):  # A function has no name that is sure to change when it does.
-            array = _build(file, key, lambda done: None)
-        else:
-            kind = f"tar-1-{key}-{marshal.version}"
-            array = cached_index(file, kind, lambda progress: _build(file, key, progress))
+        self._file, self._path, self._rule = file, str(file.local), key
+        self._stamp = _stamp(self._path)
+        self._array = array = self._load()
         self.count = int(array[:8].view(np.int64)[0])
         self._offsets = array[8 : 8 * self.count + 16].data.cast("q")
         self._records = array[8 * self.count + 16 :].data
+
+    def _load(self) -> NDArray[np.uint8]:
+        build = partial(_build, self._file, self._rule)
+        if callable(self._rule):  # A function has no name that is sure to change when it does.
+            return build(lambda done: None)
+        return cached_index(self._file, f"tar-2-{self._rule}-{marshal.version}", build)
 
     def key(self, number: int) -> str:
         start, end = self._offsets[number : number + 2]
@@ -177,28 +178,33 @@ class _Index:
         offsets, records = self._offsets, self._records
         descriptor = os.open(self._path, _READ_ONLY)
         try:
+            if (stamp := _stamp(descriptor)) != self._stamp:
+                if not np.array_equal(self._load(), self._array):  # Or it was only touched.
+                    raise self.changed()
+                self._stamp = stamp
             for number in numbers:
-                key, spans = marshal.loads(records[offsets[number] : offsets[number + 1]])
-                if type(spans) is str:
-                    raise ValueError(f"{self._url}: {spans}")
+                key, parts = marshal.loads(records[offsets[number] : offsets[number + 1]])
+                if type(parts) is str:
+                    raise ValueError(f"{self._file.url}: {parts}")
                 row = {"__key__": key}
-                for offset, length, parts in spans:
-                    span = _read_at(descriptor, length, offset)
-                    while len(span) < length:
-                        more = _read_at(descriptor, length - len(span), offset + len(span))
-                        if not more:
+                for extension, size, offset in parts:
+                    content = _read_at(descriptor, size, offset)
+                    while (done := len(content)) < size:
+                        if not (more := _read_at(descriptor, size - done, offset + done)):
                             raise self.changed()
-                        span += more
-                    for extension, start, end, fingerprint in parts:
-                        if adler32(span[start - HEADER : start]) != fingerprint:
-                            raise self.changed()
-                        row[extension] = span[start:end]
+                        content += more
+                    row[extension] = content
                 rows.append(row)
         finally:
             os.close(descriptor)
 
     def changed(self) -> OSError:
-        return OSError(f"{self._url} has changed since it was indexed. Call read_tar again.")
+        return OSError(f"{self._file.url} has changed since it was indexed. Call read_tar again.")
+
+
+def _stamp(file: str | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
 
 
 def _build(file: File, rule: KeyRule, progress: Progress) -> NDArray[np.uint8]:
@@ -212,38 +218,30 @@ def _build(file: File, rule: KeyRule, progress: Progress) -> NDArray[np.uint8]:
                 progress(member[1])
     for key, extension, member in _keyed(_follow_links(found), rule, file):
         sample = samples.setdefault(key, {})
-        if member[5] is not None:
+        if member[4] is not None:
             faults[key] = _bad_link(member[0])
         elif extension in sample or extension == "__key__":
             faults[key] = _duplicate(member[0])
         sample[extension] = member
     records = [
-        marshal.dumps((key, faults.get(key) or _spans(sample))) for key, sample in samples.items()
+        marshal.dumps((key, faults.get(key) or _parts(sample))) for key, sample in samples.items()
     ]
     head = np.array([len(records), 0, *accumulate(map(len, records))], np.int64)
     return np.frombuffer(b"".join([head.tobytes(), *records]), np.uint8)
 
 
-def _spans(sample: dict[str, Member]) -> tuple[Any, ...]:
-    spans: list[Any] = []
-    for extension, (_, offset, size, fingerprint, _, _) in sample.items():
-        if not (spans and spans[-1][1] <= offset - spans[-1][0] <= _ONE_READ - size):
-            spans.append([offset - HEADER, 0, []])
-        span = spans[-1]
-        start = offset - span[0]
-        span[1] = start + size
-        span[2].append((extension, start, start + size, fingerprint))
-    return tuple((offset, length, tuple(parts)) for offset, length, parts in spans)
+def _parts(sample: dict[str, Member]) -> tuple[Any, ...]:
+    return tuple((extension, member[2], member[1]) for extension, member in sample.items())
 
 
 def _follow_links(found: list[Member]) -> Iterator[Member]:
     """Give links the content of their targets. `tar` stores a file's second name as one."""
     files = None
     for member in found:
-        if member[5] is not None:
+        if member[4] is not None:
             if files is None:
-                files = {posixpath.normpath(other[0]): other for other in found if not other[5]}
-            if target := files.get(posixpath.normpath(member[5])):
+                files = {posixpath.normpath(other[0]): other for other in found if not other[4]}
+            if target := files.get(posixpath.normpath(member[4])):
                 member = (member[0], *target[1:])
         yield member
 

@@ -16,8 +16,8 @@ _FILES, _LINKS, _NOTES, _SPARSE = b"0\x007", b"12", b"xXLK", ord("S")
 _SYMLINK, _GLOBAL_NOTE, _LONG_NAME, _LONG_LINK = b"2gLK"
 _ADLER_MODULUS = 65521
 
-#: Name, offset of the content, size, fingerprint of the header, content, and a link's target.
-Member = tuple[str, int, int, int, bytes, str | None]
+#: Name, offset of the content, size, content, and a link's target.
+Member = tuple[str, int, int, bytes, str | None]
 
 
 def members(stream: BinaryIO, name: str, *, load: bool) -> Iterator[Member]:
@@ -29,9 +29,8 @@ def members(stream: BinaryIO, name: str, *, load: bool) -> Iterator[Member]:
         ended = header == _END
         if ended:  # Read on: archives joined with `cat` have more after their first end.
             continue
-        fingerprint = adler32(header)
         try:
-            size = _checked_size(header, fingerprint)
+            size = _checked_size(header)
             kind = header[156]
             if kind in _NOTES or kind == _GLOBAL_NOTE:
                 if size > _MAX_NOTE:
@@ -58,12 +57,12 @@ def members(stream: BinaryIO, name: str, *, load: bool) -> Iterator[Member]:
             else:
                 content = b""
                 stream.seek(size + padding, 1)
-            yield text, offset, size, fingerprint, content, None
+            yield text, offset, size, content, None
             offset += size + padding
         elif kind in _LINKS:
             link = notes.get(b"linkpath") or header[157:257].partition(b"\0")[0]
             folder = path[: path.rfind(b"/") + 1] if kind == _SYMLINK else b""
-            yield text, offset, 0, 0, b"", (folder + link).decode("utf-8", "surrogateescape")
+            yield text, offset, 0, b"", (folder + link).decode("utf-8", "surrogateescape")
         elif kind in _FILES or kind == _SPARSE:
             raise ValueError(
                 f"{name}: member {text!r} is sparse or over {MAX_MEMBER >> 30} GiB. "
@@ -82,11 +81,11 @@ def members(stream: BinaryIO, name: str, *, load: bool) -> Iterator[Member]:
         )
 
 
-def _checked_size(header: bytes, fingerprint: int) -> int:
+def _checked_size(header: bytes) -> int:
     # The low half of an Adler checksum is 1 plus the sum of the bytes, which is what tar stores,
     # with the field itself counted as spaces.
     field = header[148:156]
-    total = (fingerprint & 0xFFFF) - (adler32(field) & 0xFFFF) + 8 * ord(" ")
+    total = (adler32(header) & 0xFFFF) - (adler32(field) & 0xFFFF) + 8 * ord(" ")
     if (total - int(field.strip(b"\0 "), 8)) % _ADLER_MODULUS:
         raise ValueError
     if header[124] == 0x80:
