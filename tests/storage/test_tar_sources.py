@@ -132,11 +132,12 @@ def test_rows_come_in_the_order_asked_also_after_pickling(tmp_path):
     assert source.locate(1).endswith("2.tar, sample 'b'")
 
 
-def test_a_shard_rewritten_after_indexing_never_gives_wrong_bytes(tmp_path):
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_a_shard_rewritten_after_indexing_never_gives_wrong_bytes(tmp_path, order):
     source = tar_source(write(tmp_path, {"s.tar": tar_bytes(PAIR)}), "first_dot")
     os.utime(tmp_path / "s.tar", (0, 0))
-    assert rows(source) == ROWS  # Clusters purge old files, so people touch them.
+    assert source.read(np.array(order)) == [ROWS[n] for n in order]  # A touch is no change.
     write(tmp_path, {"s.tar": tar_bytes(PAIR[::-1])})
     with pytest.raises(OSError, match="has changed"):
-        rows(source)
+        source.read(np.array(order))
     assert rows(tar_source(tmp_path, "first_dot")) == ROWS[::-1]

@@ -85,7 +85,7 @@ def _load(path: Path, stamp: bytes) -> NDArray[Any] | None:
             shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
             start = stream.tell()
             small = os.fstat(stream.fileno()).st_size < _MAP_FROM
-            content = memoryview(stream.read()) if small else _map(path)[start:]
+            content = memoryview(stream.read()) if small else map_file(path)[start:]
         if content[-len(stamp) :] != stamp:
             return None
         return np.frombuffer(content[: -len(stamp)], dtype).reshape(shape)
@@ -93,7 +93,8 @@ def _load(path: Path, stamp: bytes) -> NDArray[Any] | None:
         return None
 
 
-def _map(path: Path) -> memoryview:
+def map_file(path: str | Path) -> memoryview:
+    """A file's content, read-only."""
     import pyarrow as pa
 
     # Unlike the mmap module, Arrow keeps a mapping without keeping its descriptor.

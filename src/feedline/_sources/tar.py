@@ -14,13 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._sources.base import Indices, Rows, Shards
-from feedline._sources.index import Progress, cached_index, progress_bar
+from feedline._sources.index import Progress, cached_index, map_file, progress_bar
 from feedline._sources.storage import File, Files, Paths, find_files
 from feedline._sources.tar_members import Member, members
 
 Split = Callable[[str], tuple[str, str] | None]
 KeyRule = Literal["first_dot", "last_dot"] | Split
 
+# Small samples come twice as fast from a mapping. With more data, its pages would pile up in the
+# process, and a page fault costs as much as a read.
+_MAP_ROW_BYTES, _MAP_BYTES, _MAP_FILES = 64 << 10, 1 << 30, 4096
 _HELD_ROWS, _HELD_BYTES = 1024, 32 << 20
 _log = logging.getLogger("feedline")
 
@@ -117,6 +120,9 @@ class TarRows(Rows):
                 progress(ends[shard])
         self._starts = np.cumsum([0, *(index.count for index in self._indexes.values())])
         self.row_bytes = ends[-1] // (len(self) or 1)
+        self._mappable = (
+            self.row_bytes <= _MAP_ROW_BYTES and ends[-1] <= _MAP_BYTES and len(ends) <= _MAP_FILES
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_indexes": {}}
@@ -136,8 +142,11 @@ class TarRows(Rows):
         shards = self._starts.searchsorted(ordered, "right") - 1
         numbers = (ordered - self._starts[shards]).tolist()
         rows: list[dict[str, Any]] = []
+        # A scan maps no pages.
+        mapped = self._mappable and not np.array_equal(indices, ordered)
         for shard, count in Counter(shards.tolist()).items():
-            self._index(shard).read(numbers[len(rows) : len(rows) + count], rows)
+            wanted = numbers[len(rows) : len(rows) + count]
+            self._index(shard).read(wanted, rows, mapped)
         return [rows[at] for at in order.argsort().tolist()]
 
     def _index(self, shard: int) -> "_Index":
@@ -152,12 +161,13 @@ class TarRows(Rows):
 class _Index:
     """A shard's sample count, the offsets of its records, and the records, in one array.
 
-    A record holds a key, then either a fault or each member's extension, size and offset.
+    A record holds a key, then either a fault or each member's extension, start and end.
     """
 
     def __init__(self, file: File, key: KeyRule) -> None:
         self._file, self._path, self._rule = file, str(file.local), key
         self._stamp = _stamp(self._path)
+        self._content: memoryview | None = None
         self._array = array = self._load()
         self.count = int(array[:8].view(np.int64)[0])
         self._offsets = array[8 : 8 * self.count + 16].data.cast("q")
@@ -167,42 +177,48 @@ class _Index:
         build = partial(_build, self._file, self._rule)
         if callable(self._rule):  # A function has no name that is sure to change when it does.
             return build(lambda done: None)
-        return cached_index(self._file, f"tar-2-{self._rule}-{marshal.version}", build)
+        return cached_index(self._file, f"tar-3-{self._rule}-{marshal.version}", build)
 
     def key(self, number: int) -> str:
         start, end = self._offsets[number : number + 2]
         return str(marshal.loads(self._records[start:end])[0])
 
-    def read(self, numbers: list[int], rows: list[dict[str, Any]]) -> None:
+    def read(self, numbers: list[int], rows: list[dict[str, Any]], mapped: bool) -> None:
         """Add the rows with these numbers."""
-        offsets, records = self._offsets, self._records
-        descriptor = os.open(self._path, _READ_ONLY)
+        if (stamp := _stamp(self._path)) != self._stamp:
+            if not np.array_equal(self._load(), self._array):  # Or it was only touched.
+                raise self.changed()
+            self._stamp, self._content = stamp, None
+        if mapped and self._content is None:
+            self._content = map_file(self._path)
+        offsets, records, content = self._offsets, self._records, self._content if mapped else None
+        descriptor = -1 if content else os.open(self._path, _READ_ONLY)
         try:
-            if (stamp := _stamp(descriptor)) != self._stamp:
-                if not np.array_equal(self._load(), self._array):  # Or it was only touched.
-                    raise self.changed()
-                self._stamp = stamp
             for number in numbers:
                 key, parts = marshal.loads(records[offsets[number] : offsets[number + 1]])
                 if type(parts) is str:
                     raise ValueError(f"{self._file.url}: {parts}")
                 row = {"__key__": key}
-                for extension, size, offset in parts:
-                    content = _read_at(descriptor, size, offset)
-                    while (done := len(content)) < size:
-                        if not (more := _read_at(descriptor, size - done, offset + done)):
+                for extension, start, end in parts:
+                    if content:
+                        row[extension] = content[start:end].tobytes()
+                        continue
+                    member = _read_at(descriptor, end - start, start)
+                    while (reached := start + len(member)) < end:
+                        if not (more := _read_at(descriptor, end - reached, reached)):
                             raise self.changed()
-                        content += more
-                    row[extension] = content
+                        member += more
+                    row[extension] = member
                 rows.append(row)
         finally:
-            os.close(descriptor)
+            if not content:
+                os.close(descriptor)
 
     def changed(self) -> OSError:
         return OSError(f"{self._file.url} has changed since it was indexed. Call read_tar again.")
 
 
-def _stamp(file: str | int) -> tuple[int, int]:
+def _stamp(file: str) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns
 
@@ -231,7 +247,7 @@ def _build(file: File, rule: KeyRule, progress: Progress) -> NDArray[np.uint8]:
 
 
 def _parts(sample: dict[str, Member]) -> tuple[Any, ...]:
-    return tuple((extension, member[2], member[1]) for extension, member in sample.items())
+    return tuple((extension, at, at + size) for extension, (_, at, size, _, _) in sample.items())
 
 
 def _follow_links(found: list[Member]) -> Iterator[Member]:
