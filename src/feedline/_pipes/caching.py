@@ -30,6 +30,7 @@ class InMemoryCacheHolder(Operator):
     A stream is replayed as it first came, if all of it fits.
     """
 
+    _passes_gaps = True
     #: Tells apart what one cache holds for different forms of its input.
     _space = 0
 
@@ -94,7 +95,7 @@ class InMemoryCacheHolder(Operator):
         keys = places.tolist()
         entries = [store.find(space, key) for key in keys]
         computed = fetch_apart(source, positions[[entry is None for entry in entries]], run)
-        trail = origin, keys, iter(keys)
+        trail = origin._during(run.terms.passes), keys, iter(keys)
         for key, entry in zip(trail[2], entries, strict=True):
             if entry is not None:
                 item = store.load(entry)
@@ -107,7 +108,7 @@ class InMemoryCacheHolder(Operator):
         """The space that names the recording of this share of a stream."""
         terms = run.terms
         shares = (*terms.rank, *terms.lane) if self._private else ()
-        return derive(self._space, run.host is None, terms.skip, *shares)
+        return derive(self._space, run.host is None, self._keeps_gaps and terms.skip, *shares)
 
     def _recorded(self, run: Run) -> tuple[int, int] | None:
         """The space and length of a whole pass over this share of a stream."""
@@ -149,6 +150,7 @@ class _Recording(Cursor):
 
     def __init__(self, cache: InMemoryCacheHolder, run: Run, state: State) -> None:
         self._cache, self._run, self._passes = cache, _timeless(run), run.terms.passes
+        self._position: int
         self._position, at = state or (0, None)
         self._tracks = cache._private and run.host is not None
         self._reach: Reach = {}

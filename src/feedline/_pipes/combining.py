@@ -79,6 +79,8 @@ class _Positional(Combining):
 class Concater(_Positional):
     """Yield all items of each pipe, one pipe after another."""
 
+    _passes_gaps = True
+
     @property
     def _distributes(self) -> bool:
         return True
@@ -127,7 +129,8 @@ class Zipper(_Positional):
 
     def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
         rows = _whole(self._rows, [apart(items, run) for items in inputs], run)
-        return (row for row in rows if row is not SKIPPED) if run.terms.skip else rows
+        closes_gaps = run.terms.skip and not self._keeps_gaps
+        return (row for row in rows if row is not SKIPPED) if closes_gaps else rows
 
 
 def _whole(rows: Any, columns: list[Iterator[Any]], run: Run) -> Iterator[Any]:
@@ -182,7 +185,7 @@ class Multiplexer(_Positional):
         named = [((item, trace.trail) for item in apart(items, run)) for items in inputs]
         for turn in zip(*named, strict=False):
             for item, trace.trail in turn:
-                if item is not SKIPPED:
+                if item is not SKIPPED or self._keeps_gaps:
                     yield item
             at.mark()
 
@@ -219,5 +222,5 @@ class MultiplexerLongest(_Positional):
             owner, *waiting = waiting
             if (item := next(sources[owner], END)) is not END:
                 memo["waiting"] = waiting = [*waiting, owner]
-                if item is not SKIPPED:
+                if item is not SKIPPED or self._keeps_gaps:
                     yield item

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline._pipes.columns import reading, writing
-from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.cursor import Cursor, Reach, State, resumed
 from feedline._pipes.run import SKIPPED, Run, Trace
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Tagged(NamedTuple):
     item: Any
     source: int
     key: Any
+    passes: tuple[int, ...]
 
 
 @contextmanager
@@ -83,7 +84,7 @@ class Overlapping(Cursor):
     def __init__(
         self, mapper: Mapper, run: Run, state: State, source: Cursor | None = None
     ) -> None:
-        self._position, at = state or (0, None)
+        self._position, at = resumed(state, 0, None)
         self._planned = source is None and run.host is not None
         self._source = source or mapper.inputs[0]._open(run, at)
         self.inputs = (self._source,)
@@ -136,8 +137,12 @@ class Overlapping(Cursor):
                 if self._planned:
                     run.host.account(mapper._label, perf_counter() - began)
                     run.host.adopt_failures(own)
-                if result is not SKIPPED or not self._planned:
+                    if result is not SKIPPED or mapper._keeps_gaps:
+                        yield result
+                else:  # What follows must see this result's sample, not the one last read.
+                    ahead, run.trace.trail = run.trace.trail, trail
                     yield result
+                    run.trace.trail = ahead
         if failure is not None:
             raise failure
 
@@ -147,8 +152,8 @@ class Overlapping(Cursor):
         sources = run.host.sources if run.host else {}
         for position, item in enumerate(source.items, self._position):
             if type(item) is Tagged:
-                item, number, key = item
-                owner = sources.get(number)
+                item, number, key, passes = item
+                owner = (known := sources.get(number)) and known._during(passes)
             elif run.trace.trail and not self._planned:
                 owner, key = run.trace.trail[0], run.trace.key()
             else:

@@ -22,6 +22,8 @@ from feedline._pipes.run import SKIPPED, Run
 class Header(Reindex):
     """Yield the first `limit` items, or all of them for None."""
 
+    _passes_gaps = True
+
     def __init__(self, source_datapipe: Any, limit: int | None = 10) -> None:
         super().__init__(source_datapipe)
         self.limit = limit
@@ -87,7 +89,7 @@ class LengthSetter(Passing):
 class Repeater(Operator):
     """Yield each item `times` times in a row."""
 
-    _holds_items = True
+    _holds_items = _passes_gaps = True
     #: Whether fetching an item again gives the same item at little cost. `_prepared` decides.
     _refetches = False
 
@@ -125,12 +127,13 @@ class Repeater(Operator):
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
         originals, trace = positions // self.times, run.trace
+        source = self._during(run.terms.passes)
         firsts = np.flatnonzero(np.diff(originals, prepend=-1))
         items, keys = run.fetch(self.inputs[0], originals[firsts]), positions.tolist()
         for item, (start, stop) in zip(items, pairwise([*firsts.tolist(), len(keys)]), strict=True):
             # Each copy is a sample of its own, so that it gets its own draws.
             trail, copies = trace.trail, iter(own := keys[start:stop])
-            trace.trail = self, own, copies
+            trace.trail = source, own, copies
             for _ in copies:
                 yield item
             trace.trail = trail
@@ -146,6 +149,8 @@ class Repeater(Operator):
 
 class Numbering(Operator):
     """One output for each item, which depends on the item and its position."""
+
+    _passes_gaps = True
 
     def _function(self, run: Run) -> Callable[[int, Any], Any]:
         raise NotImplementedError
@@ -171,9 +176,11 @@ class Numbering(Operator):
         for position, item in enumerate(inputs[0], memo.get("taken", 0)):
             memo["taken"] = position + 1
             try:
-                yield fn(position, item)
+                yield item if item is SKIPPED else fn(position, item)
             except Exception as error:
                 failed(self, error, item, run)
+                if self._keeps_gaps:
+                    yield SKIPPED
 
 
 @functional_datapipe("enumerate")

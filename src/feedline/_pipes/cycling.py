@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from feedline._pipes.base import functional_datapipe
-from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.cursor import Cursor, Reach, State, resumed
 from feedline._pipes.operator import ENDLESS, Indices, Operator
 from feedline._pipes.run import Run
 
@@ -17,6 +17,8 @@ from feedline._pipes.run import Run
 @functional_datapipe("cycle")
 class Cycler(Operator):
     """Go through the input `count` times, or for ever. An empty input ends it."""
+
+    _passes_gaps = True
 
     def __init__(self, source_datapipe: Any, count: int | None = None) -> None:
         if count is not None and count < 0:
@@ -49,7 +51,7 @@ class Cycler(Operator):
         edges = [0, *(np.flatnonzero(np.diff(passes)) + 1).tolist(), len(passes)]
         return chain.from_iterable(
             _pass(run, int(passes[start])).fetch(self.inputs[0], within[start:stop])
-            for start, stop in zip(edges, edges[1:], strict=False)
+            for start, stop in pairwise(edges)
             if start < stop
         )
 
@@ -63,13 +65,13 @@ def _pass(run: Run, number: int) -> Run:
 
 class _Passes(Cursor):
     def __init__(self, cycle: Cycler, run: Run, state: State) -> None:
-        self._number, at = state or (0, None)
+        self._number, at = resumed(state, 0, None)
         self.inputs = (cycle.inputs[0]._open(_pass(run, self._number), at),)
-        self.items = self._items(cycle, run, resumed=state is not None)
+        self.items = self._items(cycle, run, midway=state is not None)
 
-    def _items(self, cycle: Cycler, run: Run, resumed: bool) -> Iterator[Any]:
+    def _items(self, cycle: Cycler, run: Run, midway: bool) -> Iterator[Any]:
         while cycle.count is None or self._number < cycle.count:
-            empty = not resumed
+            empty = not midway
             for item in self.inputs[0].items:
                 empty = False
                 yield item
@@ -78,7 +80,7 @@ class _Passes(Cursor):
             if empty and cycle.count is None and not _pass(run, self._number).precedes_start(cycle):
                 return
             self.inputs[0].close()
-            self._number, resumed = self._number + 1, False
+            self._number, midway = self._number + 1, False
             self.inputs = (cycle.inputs[0]._open(_pass(run, self._number), None),)
 
     def state(self) -> State:

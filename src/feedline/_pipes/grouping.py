@@ -202,7 +202,8 @@ class MaxTokenBucketizer(Operator):
         ledger, every = Ledger(at), max(_DRAIN_EVERY, 100 * self.buffer_size)
         held, split = list(self._sized(ledger.recover(), run)), at.memo.get("heap", 0)
         heap, batch, arrived = held[:split], held[split:], at.memo.get("arrived", 0)
-        total, longest = sum(batch), max(batch, default=0.0)
+        total: float = sum(batch)
+        longest: float = max(batch, default=0)
         arrivals = self._sized(ledger.arrivals, run)
         while True:
             if (arrival := next(arrivals, None)) is not None:

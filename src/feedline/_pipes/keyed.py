@@ -18,7 +18,7 @@ from feedline._pipes.columns import check_function
 from feedline._pipes.combining import check_pipes
 from feedline._pipes.mapping import identity
 from feedline._pipes.sources import Sequence
-from feedline._pipes.store import Store
+from feedline._pipes.store import KEYS, Store
 
 #: Keys that are not positions are hashed into this many slots, and tried in the next few.
 _SLOTS, _TRIES = 2**22, 8
@@ -196,7 +196,7 @@ class InMemoryCacheHolder(_Derived):
 
     def __getitem__(self, index: Any) -> Any:
         store = self._store
-        if isinstance(index, int) and index >= 0:
+        if isinstance(index, int) and 0 <= index < KEYS:
             space, first = 0, index
         else:
             digest = hashlib.blake2b(repr(index).encode(), digest_size=4).digest()

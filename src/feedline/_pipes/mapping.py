@@ -136,10 +136,11 @@ class Mapper(Calling):
             source, key = trace.trail and trace.trail[0], trace.key()
             # An index means the same sample on every rank; a position in a stream does not.
             sample = (shared, source._number, key) if source else (private, 0, key or 0)
-            repeats = repeats + 1 if sample == last else 0
-            last = sample
+            passes = source._passes if source else ()
+            repeats = repeats + 1 if (sample, passes) == last else 0
+            last = sample, passes
             number = key if isinstance(key, int) else zlib.crc32(repr(key).encode())
-            yield np.random.default_rng(derive(*sample[:2], number, repeats))
+            yield np.random.default_rng(derive(*sample[:2], number, repeats, *passes))
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
         if not self._tabular:

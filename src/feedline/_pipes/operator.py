@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._pipes.base import Pipe
-from feedline._pipes.cursor import Cursor, Progress, Reach, State, Tally
+from feedline._pipes.cursor import Cursor, Progress, Reach, State, Tally, resumed
 from feedline._pipes.run import Run, Terms
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Operator(Pipe[Any]):
     _holds_items: ClassVar[bool] = False
     #: Whether it pairs its inputs by position. They then bring SKIPPED for a failed sample.
     _pairs_inputs: ClassVar[bool] = False
+    #: Whether it can hand SKIPPED on, in its place, to such an operator downstream.
+    _passes_gaps: ClassVar[bool] = False
     #: Whether it yields open files, which are best read in the process that opened them.
     _opens_files: ClassVar[bool] = False
     #: Whether its outputs are batches, so that a loader adds no batching of its own by default.
@@ -51,6 +53,10 @@ class Operator(Pipe[Any]):
     _private: tuple[str, ...] = ()
     #: Set by `random_split` on what precedes it: the seed for every pass.
     _fixed_seed: int | None = None
+    #: Set by the planner: whether its reader wants SKIPPED in the place of a failed sample.
+    _keeps_gaps = False
+    #: Set by `_during`.
+    _passes: tuple[int, ...] = ()
 
     def __init__(self, *inputs: Any) -> None:
         self.inputs: tuple[Operator, ...] = inputs
@@ -112,7 +118,7 @@ class Operator(Pipe[Any]):
 
     def _open(self, run: Run, state: State) -> Cursor:
         """Start iterating at a saved position. Nothing is read before the first `next`."""
-        memo, positions, replay = state or ({}, [None] * len(self.inputs), 0)
+        memo, positions, replay = resumed(state, {}, [None] * len(self.inputs), 0)
         cursors = [pipe._open(run, at) for pipe, at in zip(self.inputs, positions, strict=True)]
         at = Progress(cursors, dict(memo))
         outputs = self._stream(at, run, *(cursor.items for cursor in cursors))
@@ -148,6 +154,14 @@ class Operator(Pipe[Any]):
     def _locate(self, key: Any) -> str:
         """Name a sample of this source."""
         return f"sample {key!r}"
+
+    def _during(self, passes: tuple[int, ...]) -> Operator:
+        """This source as trails name it. In each pass of a cycle, its samples get new draws."""
+        if not any(passes):
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _passes=passes)
+        return twin
 
     def _count(self, run: Run) -> int:
         """The length of an indexed operator."""

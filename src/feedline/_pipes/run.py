@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import length_hint
@@ -83,7 +83,7 @@ class Trace:
     trail: tuple[Operator | None, Sequence[Any], Iterator[Any]] | None = None
     failures: list[tuple[Failure, Exception]] = field(default_factory=list)
     #: Time by stage, in the tasks that are timed.
-    seconds: Counter[str] | None = None
+    seconds: defaultdict[str, float] | None = None
     nested: float = 0.0
     timings: int = 0
     #: After a crash: told of each sample and stage before it runs.
@@ -167,7 +167,7 @@ class Run:
         self, source: Operator | None, items: Sequence[Any], keys: Sequence[Any] | None = None
     ) -> Iterator[Any]:
         """Iterate samples so that errors can name them, by their keys or else by themselves."""
-        cursor = iter(items)
+        cursor, source = iter(items), source and source._during(self.terms.passes)
         self.trace.trail = source, items if keys is None else keys, cursor
         return cursor if self.trace.witness is None else self._witnessed(cursor)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline._pipes.base import functional_datapipe
 from feedline._pipes.branching import Branch, Reader, RoundRobin, Spring
-from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.cursor import Cursor, Reach, State, resumed
 from feedline._pipes.graph import rebuilt, walk
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import ENDLESS, Indices, Operator, Reindex, Stateless
@@ -43,6 +43,7 @@ class ShardingFilter(ShardingPoint, Reindex):
     rank (`MULTIPROCESSING`).
     """
 
+    _passes_gaps = True
     #: What a share that comes up one item short does. The planner sets it.
     uneven = "allow"
 
@@ -68,6 +69,12 @@ class ShardingFilter(ShardingPoint, Reindex):
         if len(groups) > 1 and SHARDING_PRIORITIES.DEFAULT in groups:
             raise RuntimeError("ShardingFilter cannot mix DEFAULT and non DEFAULT groups")
         self.groups = groups
+
+    def _prepared(self) -> Operator:
+        # What a dispatch has dealt to a lane is that lane's own, so only ranks are left to split.
+        if any(isinstance(node, ShardingRoundRobinDispatcher) for node in walk(self)):
+            self.over_lanes = False
+        return self
 
     def share(self, terms: Terms) -> Share:
         share = Share()
@@ -135,7 +142,7 @@ class _Rounds(Cursor):
     def __init__(self, point: ShardingFilter, run: Run, state: State) -> None:
         start, at, self._stop = point.stretch(run.terms)
         self._point, self._passes = point, run.terms.passes
-        self._position, at = state or (start, at)
+        self._position, at = resumed(state, start, at)
         self.inputs = (point.inputs[0]._open(run, at),)
         part, of = point.share(run.terms)
         items = self.inputs[0].items

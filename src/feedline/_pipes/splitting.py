@@ -18,7 +18,7 @@ from feedline._pipes.graph import walk
 from feedline._pipes.mapping import Mapper
 from feedline._pipes.mixing import check_weights
 from feedline._pipes.operator import Indices, Operator, Reindex
-from feedline._pipes.run import Run
+from feedline._pipes.run import SKIPPED, Run
 from feedline._random.seeds import derive
 
 
@@ -69,6 +69,9 @@ def _scaled(weights: list[float], total: int) -> list[float]:
 class Part(Reindex):
     """One of the pipes that `random_split` returns."""
 
+    # It pairs items with lots, so a failure must not move those after it to other parts.
+    _pairs_inputs = True
+
     def __init__(self, source: Any, lots: _Lots, part: int, target: Any) -> None:
         super().__init__(source)
         self._lots, self._part, self.target = lots, part, target
@@ -118,7 +121,7 @@ class Part(Reindex):
             if position >= len(parts):
                 raise self._lots.too_many()
             memo["taken"] = position + 1
-            if parts[position] == self._part:
+            if parts[position] == self._part and (item is not SKIPPED or self._keeps_gaps):
                 yield item
 
 

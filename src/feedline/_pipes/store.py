@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import struct
@@ -69,6 +70,7 @@ class Store:
         self.budget = free_memory() // shares if megabytes is None else int(megabytes * 2**20)
         self._threads = PerProcess(threading.Lock)
         self._misfits = 0
+        self._mapped = np.empty(0, np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if context.get_spawning_popen() is None:
@@ -85,10 +87,11 @@ class Store:
     def load(self, entry: Entry) -> Any:
         """A new copy of an item."""
         offset, size = entry
-        record = np.empty(size, np.uint8).data
-        done = 0
-        while done < size:
-            done += os.preadv(self._data, [record[done:]], offset + done)
+        if len(mapped := self._mapped) < offset + size:
+            # Copying from a mapping takes half as long as reading.
+            content = mmap.mmap(self._data, 0, access=mmap.ACCESS_READ)
+            mapped = self._mapped = np.frombuffer(content, np.uint8)
+        record = mapped[offset : offset + size].copy().data
         (count,) = struct.unpack_from("q", record)
         parts, start = [], 8 * (count + 1)
         for length in struct.unpack_from(f"{count}q", record, 8):
@@ -122,8 +125,9 @@ class Store:
         import fcntl
 
         # The kernel releases this kind of lock when its holder dies. It does not exclude threads.
+        # It is on the index, because dropping a mapping would release one on the data.
         with self._threads.get():
-            fcntl.lockf(self._data, fcntl.LOCK_EX)
+            fcntl.lockf(self._index, fcntl.LOCK_EX)
             try:
                 offset = os.lseek(self._data, 0, os.SEEK_END)
                 if (end := offset + size + _ENTRY.size) > self.budget:
@@ -131,7 +135,7 @@ class Store:
                 os.ftruncate(self._data, end)
                 return offset
             finally:
-                fcntl.lockf(self._data, fcntl.LOCK_UN)
+                fcntl.lockf(self._index, fcntl.LOCK_UN)
 
 
 def _attached(budget: int, index: Any, data: Any) -> Store:

@@ -24,6 +24,8 @@ class Downstream(NamedTuple):
     batch: int | None = None
     #: Why nothing here may go to the workers.
     serial: str = ""
+    #: Whether items are paired by position, so that a failed one must keep its place.
+    gaps: bool = False
 
 
 def is_concurrent(node: Operator) -> bool:
@@ -49,13 +51,16 @@ def fuse(graph: Operator, aligned: bool) -> Operator:
             down = down._replace(batch=node.batch_size)
         elif isinstance(node, ShardingRoundRobinDispatcher):
             down = down._replace(serial="runs once, upstream of a dispatch")
+        passes_gaps = node._one_to_one if isinstance(node, Stateless) else node._passes_gaps
+        wanted = down.gaps and (passes_gaps or node._pairs_inputs)
+        down = down._replace(gaps=wanted or node._pairs_inputs)
         inputs = [visit(source, down) for source in node.inputs]
         if isinstance(node, Stateless) and not is_concurrent(node):
             return _tuned(_with(inputs[0], node), down, aligned)
         for source in inputs:
             if isinstance(source, Stage):
-                source.keeps_gaps, source.tags = node._pairs_inputs, is_concurrent(node)
-        planned = rebuilt(node, *inputs)
+                source.keeps_gaps, source.tags = down.gaps, is_concurrent(node)
+        planned = rebuilt(node, *inputs, _keeps_gaps=wanted)
         if isinstance(planned, Opaque):
             planned._unit = 1 if _is_sequential(planned) or _opens_files(planned) else _cap(down)
         return hubs.setdefault(id(node), planned) if isinstance(node, Hub) else planned

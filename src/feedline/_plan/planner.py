@@ -10,8 +10,10 @@ import torch.utils.data
 from feedline._collate import Collation, default_convert
 from feedline._pipes.base import Pipe
 from feedline._pipes.batching import Batcher, Collator, is_default_collate
+from feedline._pipes.caching import InMemoryCacheHolder
+from feedline._pipes.fullsync import without_fullsync
 from feedline._pipes.graph import prepare, rebuilt, walk
-from feedline._pipes.mapping import Mapper
+from feedline._pipes.mapping import Mapper, identity
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import Operator, Reindex, Stateless
 from feedline._pipes.run import Run
@@ -55,7 +57,7 @@ def finished(graph: Operator, wishes: Wishes) -> Operator:
         graph._number = _ADDED
     if fn is None or fn is default_convert or fn is torch.utils.data.default_convert:
         graph = graph if getattr(graph, "_collates", False) else Convert(graph)
-    else:
+    elif fn is not identity:
         graph = Collator(graph, collate_fn=fn)
         graph.fn = Collation() if is_default_collate(fn) else fn
     if graph is not top:
@@ -65,6 +67,8 @@ def finished(graph: Operator, wishes: Wishes) -> Operator:
 
 def plan_pipe(pipe: Pipe[Any], wishes: Wishes) -> Plan:
     graph = prepare(pipe, shuffle=wishes.shuffle)
+    if wishes.rank is not None:
+        graph = without_fullsync(graph)
     if wishes.shuffle and not any(map(_shuffles, walk(graph))):
         graph = _shuffled(graph)
     graph = _streaming(_lowered(finished(graph, wishes)))
@@ -96,7 +100,9 @@ def _shuffles(node: Operator) -> bool:
 def _shuffled(node: Operator) -> Operator:
     """Shuffle samples rather than batches, and before loading or sharding them if possible."""
     passes = isinstance(node, ShardingPoint) or (isinstance(node, Stateless) and not node._expands)
-    if len(node.inputs) == 1 and (passes or node._batched):
+    # Groups depend on the order of their input, and a cache would freeze it.
+    batches = node._batched and node._distributes and not isinstance(node, InMemoryCacheHolder)
+    if len(node.inputs) == 1 and (passes or batches):
         return rebuilt(node, _shuffled(node.inputs[0]))
     shuffler = Shuffler(node)
     shuffler._number = _ADDED + 2
@@ -117,14 +123,15 @@ def _sunk(node: Operator) -> Operator:
     below = node.inputs[0] if isinstance(node, Reindex) and node._indexed else None
     if isinstance(node, ShardingPoint) or not isinstance(below, Stateless):
         return node
-    if not any(map(is_concurrent, walk(below))):
+    if not any(isinstance(step, Mapper) and step.concurrency for step in walk(below)):
         return node
     return rebuilt(below, _sunk(rebuilt(node, *below.inputs)))
 
 
 def _streaming(graph: Operator) -> Operator:
-    """Let concurrent maps keep calls in flight across batches, unless a permutation reads them."""
-    permuted = [node for node in walk(graph) if isinstance(node, Shuffler) and node._indexed]
+    """Let concurrent maps keep calls in flight across batches, unless they are read by position."""
+    kinds = Shuffler, InMemoryCacheHolder
+    permuted = [node for node in walk(graph) if isinstance(node, kinds) and node._indexed]
     needed = {id(source) for node in permuted for source in walk(node)}
     for node in walk(graph):
         if isinstance(node, Mapper) and node.concurrency and id(node) not in needed:

@@ -6,7 +6,7 @@ can compute any unit, and gets the same result.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._collate import use_allocator
+from feedline._pipes.column_forms import column_form
 from feedline._pipes.concurrent import Tagged
 from feedline._pipes.cursor import Cursor, Foreign, State
 from feedline._pipes.graph import walk
@@ -78,7 +79,8 @@ class Stage(Operator):
 
     @property
     def _label(self) -> str:
-        return self.top._label
+        written = (node for node in reversed(self.operators) if getattr(node, "_kind", True))
+        return next(written, self.top)._label
 
     @property
     def _user_code(self) -> tuple[Any, ...]:
@@ -87,7 +89,7 @@ class Stage(Operator):
     @cached_property
     def drawing(self) -> list[Any]:
         """Users' objects that may draw random numbers. One with a column form may not."""
-        return [code for code in self._user_code if getattr(code, "map_column", None) is None]
+        return [code for code in self._user_code if column_form(code) is None]
 
     @cached_property
     def chunk(self) -> int | None:
@@ -149,7 +151,7 @@ def compute(
             yield unit, ([], True, Extra([], given))
             continue
         if whole is None:
-            trace.seconds = Counter() if careful or clock.total >= clock.due else None
+            trace.seconds = defaultdict(float) if careful or clock.total >= clock.due else None
             if indexed and stage.fetches_whole_tasks:
                 whole = _fetched(indexed, start, units[-1][1], run)  # type: ignore[index]
         if indexed:
@@ -211,4 +213,4 @@ def _finished(
 
 def _tagged(item: Any, run: Run) -> Any:
     source = run.trace.trail and run.trace.trail[0]
-    return Tagged(item, source._number, run.trace.key()) if source else item
+    return Tagged(item, source._number, run.trace.key(), source._passes) if source else item
