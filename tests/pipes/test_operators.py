@@ -13,7 +13,7 @@ from torchdata_cases import CASES, Inputs, attempt, plain
 
 import feedline as fl
 from feedline import datapipes
-from feedline.datapipes.iter import IterableWrapper, Sampler, SampleMultiplexer
+from feedline.datapipes.iter import IterableWrapper, SampleMultiplexer, Sampler
 from feedline.datapipes.map import SequenceWrapper
 from feedline.datapipes.utils import to_graph
 

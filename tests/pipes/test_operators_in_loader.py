@@ -8,7 +8,7 @@ import pytest
 from resuming import check_resumes, plain, run_ranks, stored
 
 import feedline as fl
-from feedline.datapipes.iter import Concater, Sampler, SampleMultiplexer
+from feedline.datapipes.iter import Concater, SampleMultiplexer, Sampler
 from feedline.datapipes.map import SequenceWrapper
 
 
