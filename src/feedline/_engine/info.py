@@ -61,7 +61,7 @@ def set_for_process(info: Info | None) -> None:
 class Acting:
     """Within this context, which may be entered many times, the thread is that worker."""
 
-    def __init__(self, info: Info) -> None:
+    def __init__(self, info: Any) -> None:
         _install()
         self.info = info
 

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+from feedline._counters import count
 from feedline._engine.notices import announce
 
 #: Messages to a worker, and from it.
@@ -96,6 +97,7 @@ class Crew(ABC):
                 del self._jobs[number]
 
     def _bury(self, worker: int, death: WorkerDied) -> None:
+        count("restarts")
         announce("log", f"{death}. Its work is redone by a new one.")
         for job in [job for job in self._jobs.values() if job.worker == worker]:
             self._deliver(RAISE, job.number, death)

@@ -44,7 +44,7 @@ def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 
 def _decorated(plain: torch.Tensor, kind: type, held: dict[str, Any], grad: bool) -> Any:
-    tensor = torch.Tensor._make_subclass(kind, plain, grad)
+    tensor: Any = torch.Tensor._make_subclass(kind, plain, grad)
     vars(tensor).update(held)
     return tensor
 
@@ -52,7 +52,7 @@ def _decorated(plain: torch.Tensor, kind: type, held: dict[str, Any], grad: bool
 def reduce_array(array: Any) -> Any:
     if (code := _CODES.get(array.dtype)) is None or not array.size:
         return NotImplemented
-    dense = array if array.flags.c_contiguous else np.ascontiguousarray(array)
+    dense: Any = array if array.flags.c_contiguous else np.ascontiguousarray(array)
     return _array, (pickle.PickleBuffer(dense), code, array.shape)
 
 
@@ -72,12 +72,12 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         return _decorated, (plain, kind, vars(tensor), tensor.requires_grad)
     if not tensor.is_contiguous():
         # A layout such as channels-last is worth keeping.
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         back = sorted(range(tensor.ndim), key=order.__getitem__)
         return _permuted, (tensor.permute(order).contiguous(), back)
     if tensor.dtype not in NUMPY_DTYPES:
         return _viewed, (tensor.reshape(-1).view(torch.uint8), tensor.dtype, tuple(tensor.shape))
-    array = tensor.numpy(force=True)
+    array: Any = tensor.numpy(force=True)
     return _tensor, (pickle.PickleBuffer(array), _CODES[array.dtype], array.shape)
 
 

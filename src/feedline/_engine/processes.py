@@ -20,7 +20,7 @@ from typing import Any
 from feedline._engine import slabs, worker
 from feedline._engine.channel import Channel, Selector, private
 from feedline._engine.inheritance import open_files, single_threaded
-from feedline._engine.jobs import RAISE, Crew, Message, Setup, WorkerDied
+from feedline._engine.jobs import RAISE, START, Crew, Message, Setup, WorkerDied
 from feedline._engine.pickling import dumps
 from feedline._engine.shipping import Shipment
 from feedline._engine.worker import SLAB, STACK_SIGNAL, Unsendable
@@ -35,6 +35,7 @@ class _Member:
     process: Any
     channel: Channel
     lifeline: socket.socket
+    stacks: socket.socket
     leases: slabs.Leases = field(default_factory=slabs.Leases)
     writing: bool = False
 
@@ -66,25 +67,29 @@ class ProcessCrew(Crew):
                 self._launch(number, source, files)
 
     def _launch(self, number: int, setup: Any, files: Any) -> None:
-        (ours, theirs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
-        channel = Channel(ours)
-        private.add(lifeline)
-        with theirs, their_lifeline:
-            args = number, setup, theirs, their_lifeline, files, slabs.CAN_SHARE
+        # One socket each for messages, for noticing our end, and for the worker's stack.
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        private.update(ours)
+        with ExitStack() as unused:
+            for end in theirs:
+                unused.enter_context(end)
+            args = number, setup, *theirs, files, slabs.CAN_SHARE
             process = self._context.Process(
                 target=worker.main, args=args, name=f"feedline-{number}", daemon=True
             )
             try:
                 process.start()
             except BaseException:
-                channel.close()
-                lifeline.close()
+                for end in ours:
+                    end.close()
                 raise
-        member = self._members[number] = _Member(number, process, channel, lifeline)
-        self._selector.register(ours, selectors.EVENT_READ, member)
+        member = self._members[number] = _Member(number, process, Channel(ours[0]), *ours[1:])
+        self._selector.register(ours[0], selectors.EVENT_READ, member)
 
     def _post(self, number: int, message: Message) -> None:
         if number not in self._members:
+            if message[0] != START:  # The interpreter is exiting, and has stopped the workers.
+                return
             self.launch([number])
         member = self._members[number]
         try:
@@ -146,11 +151,11 @@ class ProcessCrew(Crew):
             return ""
         os.kill(member.process.pid, STACK_SIGNAL)
         text = b""
-        member.lifeline.settimeout(0.5)
+        member.stacks.settimeout(0.5)
         with suppress(OSError):
-            while part := member.lifeline.recv(2**16):
+            while part := member.stacks.recv(2**16):
                 text += part
-                member.lifeline.settimeout(0.05)
+                member.stacks.settimeout(0.05)
         return text.decode(errors="replace")
 
     def pids(self) -> list[int]:
@@ -179,6 +184,7 @@ def _dismiss(members: dict[int, _Member], owner: int) -> list[int]:
         for member in leaving:
             member.process.kill()
             member.lifeline.close()
+            member.stacks.close()
     for member in leaving:
         member.process.join()
         codes.append(member.process.exitcode or 0)

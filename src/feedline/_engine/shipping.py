@@ -6,11 +6,12 @@ an anonymous file, which every worker maps copy-on-write, as a fork would.
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
@@ -29,6 +30,9 @@ def _reopened(path: str, dtype: Any, mode: Any, offset: int, shape: Any, order: 
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    #: Whether the reader is a process of this machine that is about to start.
+    local = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.classes: dict[type, int] = {}
@@ -40,24 +44,48 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reopened, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         if kind is np.memmap:
             return pickling.reduce_array(value)
-        if isinstance(value, torch.Tensor) and not _is_shared(value):
+        if isinstance(value, torch.Tensor) and not (self.local and _is_shared(value)):
             return pickling.reduce_tensor(value.detach() if _is_bare(value) else value)
         # These are how sockets, connections and shared tensors reach a process as it starts.
-        if reducer := reduction.ForkingPickler._extra_reducers.get(kind):  # type: ignore[attr-defined]
-            if kind.__module__ not in ("builtins", "functools"):
-                return reducer(value)
+        reducer = reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+        if reducer and self.local and kind.__module__ not in ("builtins", "functools"):
+            return reducer(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.classes[value] = id(value)
         return reduced
 
 
-def _is_shared(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and tensor.is_shared()
+def _is_shared(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and bool(tensor.is_shared())
 
 
 def _is_bare(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor))
+
+
+def packed(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    """A pickle for a worker. Without `keep_inside` it is whole, and any machine can read it."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, buffer_callback=keep_inside)
+    pickler.local = keep_inside is not None
+    try:
+        pickler.dump(value)
+        pickler.dump(pickler.classes)
+    except Exception as error:
+        raise TypeError(
+            f"{culprit(value)} cannot be sent to the workers: {error}\n"
+            "Create it on first use inside the worker, or in a worker_init_fn, or pass "
+            'multiprocessing_context="fork" or executor="thread".'
+        ) from error
+    return file.getvalue()
+
+
+def unpacked(body: Any, buffers: Iterable[Any] = ()) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(body), buffers=buffers)
+    value = unpickler.load()
+    pickling.parent_ids.update(unpickler.load())
+    return value
 
 
 class Shipment:
@@ -92,21 +120,11 @@ class Shipment:
             places.append(self._write(buffer.raw()))
             return False
 
-        file = io.BytesIO()
-        pickler = _Pickler(file, 5, buffer_callback=keep_inside)
-        try:
-            pickler.dump(self._value)
-            pickler.dump(pickler.classes)
-        except Exception as error:
-            raise TypeError(
-                f"{culprit(self._value)} cannot be sent to the workers: {error}\n"
-                "Create it on first use inside the worker, or in a worker_init_fn, or pass "
-                'multiprocessing_context="fork" or executor="thread".'
-            ) from error
+        body = packed(self._value, keep_inside)
         if self._file is None:
-            return _Arrival, (file.getvalue(), [], None)
+            return _Arrival, (body, [], None)
         # Through the start-up pipe, a long pickle would make the workers start one by one.
-        places.append(self._write(file.getvalue()))
+        places.append(self._write(body))
         self._file.flush()
         return _Arrival, (None, places, reduction.DupFd(self._file.fileno()))
 
@@ -123,33 +141,21 @@ class _Arrival:
             memory = mapped(self._fd, max(map(sum, self._places)), shared=False)
             os.close(self._fd)
             *buffers, self._body = (memory[at : at + size] for at, size in self._places)
-        unpickler = pickle.Unpickler(io.BytesIO(self._body), buffers=buffers)
-        self._body = None
-        value = unpickler.load()
-        pickling.parent_ids.update(unpickler.load())
-        return value
+        body, self._body = self._body, None
+        return unpacked(body, buffers)
 
 
 def culprit(value: Any) -> str:
-    """The path of attributes to something that cannot be pickled, from the last user's object."""
-    path, seen = type(value).__name__, set()
-    while id(value) not in seen:
+    """The path of attributes to something that cannot be pickled, from the user's own object."""
+    path, seen = "", {id(value)}
+    while found := next(((step, held) for step, held in _parts(value) if _fails(held, seen)), None):
+        step, value = found
         seen.add(id(value))
-        found = next(((step, held) for step, held in _parts(value) if _fails(held, seen)), None)
-        if found is None:
-            break
-        ours = type(found[1]).__module__.startswith("feedline.")
-        anew = path.startswith("feedline") or type(value).__module__.startswith("feedline.")
-        value = found[1]
-        name = getattr(value, "__name__", type(value).__name__)
-        path = (
-            "feedline"
-            if ours or (anew and _is_container(value))
-            else name
-            if anew
-            else path + found[0]
-        )
-    return path
+        if path:
+            path += step
+        elif type(value).__module__.partition(".")[0] not in ("feedline", "functools"):
+            path = "" if _is_container(value) else getattr(value, "__name__", type(value).__name__)
+    return path or "The dataset"
 
 
 def _is_container(value: Any) -> bool:
@@ -166,6 +172,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         strict=True,
     ):
         yield f"'s variable {name}", cell.cell_contents
+    if isinstance(value, functools.partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     yield from ((f".{name}", held) for name, held in attributes(value).items())
 
 

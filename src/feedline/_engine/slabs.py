@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,14 +38,14 @@ if hasattr(os, "register_at_fork"):
 
 def mapped(fd: int, size: int, shared: bool = True) -> memoryview:
     """Map a file through torch, since Python's `mmap` would hold a descriptor for each."""
-    storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{fd}", shared, size)
+    storage: Any = torch.UntypedStorage.from_file(f"/proc/self/fd/{fd}", shared, size)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data
 
 
 def _lease(memory: memoryview, nbytes: int, ended: Callable[[], None]) -> Bytes:
     """An array that outlives all its views, as their base. A tensor can die before its aliases."""
     lease = np.frombuffer(memory, np.uint8, nbytes)
-    weakref.finalize(lease, ended).atexit = False  # type: ignore[misc]
+    weakref.finalize(lease, ended).atexit = False
     return lease
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from feedline._engine.jobs import Crew, Message, Setup, WorkerDied, serve
+from feedline._engine.jobs import START, Crew, Message, Setup, WorkerDied, serve
 
 _DIED = -1
 _Members = dict[int, tuple[threading.Thread, SimpleQueue[Message | None]]]
@@ -34,8 +34,10 @@ class ThreadCrew(Crew):
                 thread.start()
 
     def _post(self, worker: int, message: Message) -> None:
-        self.launch([worker])
-        self._members[worker][1].put(message)
+        if message[0] == START:
+            self.launch([worker])
+        if worker in self._members:
+            self._members[worker][1].put(message)
 
     def pump(self, timeout: float) -> None:
         with suppress(Empty):

@@ -43,6 +43,7 @@ def main(
     setup: Callable[[], Setup],
     end: socket.socket,
     lifeline: socket.socket,
+    stacks: socket.socket,
     files: OpenFiles,
     shares: bool,
 ) -> None:
@@ -54,14 +55,11 @@ def main(
     signal.set_wakeup_fd(-1)
     if STACK_SIGNAL is not None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        faulthandler.register(STACK_SIGNAL, lifeline.fileno())
+        faulthandler.register(STACK_SIGNAL, stacks.fileno())
+        private.add(stacks)
     multiprocessing.current_process().daemon = False  # A daemon may have no workers of its own.
     reopen(files)
-    limit_later_libraries()
-    torch.set_num_threads(1)
-    if (arrow := sys.modules.get("pyarrow")) is not None:
-        arrow.set_cpu_count(1)
-    _keep_freed_memory()
+    use_one_core()
     link = _Link(number, Channel(end), shares and CAN_SHARE)
     pool = link.pool
     notices.forward = lambda *notice: link.send(NOTICE, 0, notice)
@@ -71,6 +69,15 @@ def main(
 
     with suppress(ConnectionError):
         serve(number, set_up, link.receive, link.send)
+
+
+def use_one_core() -> None:
+    """Set up the native libraries of a process that is one worker among many."""
+    limit_later_libraries()
+    torch.set_num_threads(1)
+    if (arrow := sys.modules.get("pyarrow")) is not None:
+        arrow.set_cpu_count(1)
+    _keep_freed_memory()
 
 
 def _die_with_parent(lifeline: socket.socket) -> None:

@@ -69,7 +69,7 @@ class Draws:
             self.seed, self.order, self.base, self.reuses = saved["seeds"]
             put_generators(self._generators, saved["generators"])
         elif epochs.seed is not None:
-            self.seed = derive(epochs.seed, epoch)
+            self.seed = epochs.seed if epochs.given else derive(epochs.seed, epoch)
             self.order, self.base = derive(self.seed), epochs.base if keeps else self.seed
         else:
             self._draw(recipe, epochs.base if keeps else None, trial)

@@ -86,6 +86,8 @@ class Epochs:
     #: Whether later passes keep the first one's base seed, as persistent workers do.
     keeps_base: bool
     followers: list[Follower]
+    #: Whether `seed` is that of one pass, given anew before each, as DataLoader2 does.
+    given: bool = False
     upcoming: int = 0
     base: int | None = None
     #: How many passes have been made on the kept base seed.
@@ -93,11 +95,17 @@ class Epochs:
     #: The number of lanes of a restored state, and what was learnt of an iterable dataset.
     lanes: int | None = None
     replicate: bool | None = None
+    #: Stand-ins for persistent workers' datasets, after a resume without workers.
+    replicas: dict[int, Any] = field(default_factory=dict)
     #: Whether the program has called the loader's own `set_epoch`.
     explicit: bool = False
+    #: How far a framework's count of epochs, which it sets on the sampler, is ahead of this one.
+    lag: int = 0
     #: A loaded state that no pass has used yet, and the last pass.
     restored: Saved | None = None
     record: Record | None = None
+    #: See `state.leftover`.
+    previous: dict[str, Any] | None = None
     #: The samples skipped in the last pass.
     errors: dict[Any, Any] = field(default_factory=dict)
 
@@ -113,7 +121,8 @@ class Epochs:
         body, progress = saved.body, saved.body["pass"]
         self.seed, self.base, self.reuses = body["seed"], body["base"], body["reuses"]
         self.keeps_base, self.lanes = body["keeps_base"], body["lanes"]
-        self.restored, self.record = saved, None
+        self.previous = body["previous"]
+        self.restored, self.record, self.replicas = saved, None, {}
         failures = map(Failure._make, progress["errors"] if progress else ())
         self.errors = {(failure.sample, failure.stage): failure for failure in failures}
         self.set(saved.epoch)
@@ -129,7 +138,7 @@ class Epochs:
         """Take over an epoch that the program has set on the sampler or dataset."""
         for follower in self.followers:
             if (epoch := follower.set_by_program()) is not None:
-                self.set(epoch)
+                self.set(max(0, epoch - self.lag))
                 return
 
     def told(self) -> list[Follower]:

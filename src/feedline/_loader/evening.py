@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from feedline._collate import count_rows, map_leaves
+from feedline._engine.agreement import Ballot
 from feedline._engine.notices import announce
-from feedline._loader.ranks import Ballot, Ranks
+from feedline._loader.ranks import Ranks
 from feedline._pipes.cursor import Reach
 from feedline._pipes.operator import ENDLESS
 from feedline._pipes.run import SKIPPED, Run, Share
@@ -33,10 +34,10 @@ def valid(batch: Any) -> int:
 
     They come first. The rest repeat other samples, so that all ranks take the same steps.
     """
-    parts = _parts(batch) if _padded else ()
+    parts = _parts(batch) if _padded else []
     for known, rows in reversed(_padded):
         if any(part is other for part in parts for other in known):
-            return rows
+            return int(rows)
     return _rows(batch)
 
 
@@ -100,7 +101,8 @@ class Evener:
         if plan.evens_itself:
             return
         if lengths is None:
-            self._ballot = Ballot(ranks, plan.fingerprint, run.host.settings.timeout)
+            timeout = ranks.timeout or run.host.settings.timeout
+            self._ballot = Ballot(ranks.members or (), plan.fingerprint, timeout)
         elif max(lengths) < ENDLESS:
             self._steps = max(lengths) if mode == "pad" else min(lengths)
             if not run.terms.starts:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
 from feedline._engine.notices import announce
 from feedline._engine.slabs import Pool
+from feedline._loader.device import Carrier, Handover
 from feedline._loader.draws import Draws, put_generators, was_restored
 from feedline._loader.epochs import Epochs
 from feedline._loader.evening import END, forget_padded, mark_padded
 from feedline._loader.passes import Pass
 from feedline._loader.recipe import Recipe
-from feedline._loader.state import Saved
+from feedline._loader.state import Saved, leftover
 from feedline._loader.stats import Ledger
 from feedline._plan.host import Place
 from feedline._plan.plan import Plan
@@ -27,10 +28,9 @@ from feedline._random.seeds import derive
 class Batches(Iterator[Any]):
     """With persistent workers, the loader keeps it and calls `reset` for each epoch."""
 
-    def __init__(
-        self, epochs: Epochs, ledger: Ledger, pool: Pool, hand_over: Callable[[Any], Any] | None
-    ) -> None:
-        self._epochs, self._ledger, self._pool, self._hand_over = epochs, ledger, pool, hand_over
+    def __init__(self, epochs: Epochs, ledger: Ledger, pool: Pool, carrier: Carrier | None) -> None:
+        self._epochs, self._ledger, self._pool, self._carrier = epochs, ledger, pool, carrier
+        self._handover: Handover | None = None
         self._pid = os.getpid()
         self._crews: Crews | None = None
         self._plan: Plan | None = None
@@ -39,7 +39,7 @@ class Batches(Iterator[Any]):
         self._ahead: Pass | None = None
         #: How many more deliveries until the pass counts as an epoch.
         self._tentative = 0
-        self._superseded = False
+        self._readers, self._early = 1, False
         #: What `len(loader)` said of an iterable dataset, which may be wrong.
         self.promised: int | None = None
 
@@ -53,14 +53,15 @@ class Batches(Iterator[Any]):
         raise NotImplementedError("A loader's iterator cannot be pickled. Save its state_dict().")
 
     def __del__(self) -> None:
-        if self._pid == os.getpid():
+        if not sys.is_finalizing() and self._pid == os.getpid():
             self.close()
 
     def reset(self, recipe: Recipe, length: Callable[[], int]) -> None:
         """Start a pass."""
         self._end_pass()
-        self.recipe, self._length = recipe, length
+        self.recipe, self._length, began = recipe, length, perf_counter()
         self._start(None)
+        self._ledger.starting += perf_counter() - began
 
     def _start(self, redraws: Any) -> None:
         epochs, recipe = self._epochs, self.recipe
@@ -79,13 +80,14 @@ class Batches(Iterator[Any]):
                 ahead.close()
             current = Pass(recipe, plan, self._place(plan, draws), epoch, draws, progress)
         self._pass, self._restored = current, restored
+        self._handover = self._carrier and Handover(current, self._carrier)
         self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
         epochs.record, epochs.errors = current.record, current.host.errors
         epochs.base = draws.base if epochs.base is None or not epochs.keeps_base else epochs.base
         forget_padded()
-        if self._may_start_early(plan):
-            current.host.on_drained = partial(_start_ahead, weakref.ref(self), epoch + 1)
+        self._early = self._may_start_early(plan)
         try:
+            self._ledger.started(current, recipe)
             current.prefetch()
         except BaseException:
             self.close()
@@ -94,11 +96,10 @@ class Batches(Iterator[Any]):
     def _restore(self, restored: Saved) -> tuple[Any, Any]:
         """The pass to go on with, and the draws to start from."""
         body, recipe = restored.body, self.recipe
-        if (progress := body["pass"]) is not None and not progress["over"]:
+        if (previous := body.pop("previous", None)) is not None:
+            self._finish_again(previous)
+        if (progress := body["pass"]) is not None:
             return progress, progress["draws"]
-        if progress is not None:
-            self._finish_again(progress)
-            body["pass"] = None
         put_generators(recipe.generators, body["generators"])
         forecast = body["forecast"]
         return None, None if not forecast or was_restored(forecast["place"]) else forecast["draws"]
@@ -146,21 +147,23 @@ class Batches(Iterator[Any]):
             )
             self._crews = Crews(brief)
             self._ledger.crews = weakref.ref(self._crews)
-        return Place(recipe.settings, self._ledger.meter, self._pool, self._crews, base_seed=base)
+        place = Place(recipe.settings, self._ledger.meter, self._pool, self._crews, base_seed=base)
+        if self._epochs.keeps_base:
+            place.replicas = self._epochs.replicas
+        return place
 
     def _may_start_early(self, plan: Plan) -> bool:
         followed = len(self._epochs.told()) == len(self._epochs.followers)
         ordered = self.recipe.settings.seeding == "batch" and plan.repeatable
-        return self.recipe.persistent and self.recipe.wishes.seeded and followed and ordered
+        foreseen = self.recipe.wishes.seeded and not self._epochs.given
+        return self.recipe.persistent and foreseen and followed and ordered
 
-    def start_ahead(self, epoch: int) -> None:
+    def _start_ahead(self, current: Pass) -> None:
         """The workers have the last of this epoch, and would otherwise idle until the next."""
-        if self._ahead is None and self._plan is not None and self._delivered:
-            draws = Draws(self.recipe, self._epochs, epoch)
-            self._ahead = Pass(
-                self.recipe, self._plan, self._place(self._plan, draws), epoch, draws, None
-            )
-            self._ahead.prefetch()
+        self._early, epoch, plan = False, current.terms.epoch + 1, current.record.plan
+        draws = Draws(self.recipe, self._epochs, epoch)
+        self._ahead = Pass(self.recipe, plan, self._place(plan, draws), epoch, draws, None)
+        self._ahead.prefetch()
 
     def _is_due(self, ahead: Pass, plan: Plan, epoch: int, draws: Draws) -> bool:
         same = ahead.record.plan.fingerprint == plan.fingerprint
@@ -173,7 +176,7 @@ class Batches(Iterator[Any]):
         if (current := self._pass) is None:
             raise StopIteration
         try:
-            batch, real, mark = current.advance()
+            batch, real, mark = (self._handover or current).advance()
         except Exception as error:
             if not (current.record.plan.goes_on and "_feedline_blamed" in vars(error)):
                 self._end_pass()
@@ -182,10 +185,9 @@ class Batches(Iterator[Any]):
             self.close()
             raise
         if batch is END:
+            self._ledger.exhausted(began)
             self._finish(current, mark)
             raise StopIteration
-        if self._hand_over is not None:
-            batch = self._hand_over(batch)
         if real is not None:
             mark_padded(batch, real)
         self._delivered += 1
@@ -193,6 +195,8 @@ class Batches(Iterator[Any]):
         current.record.marks.append(mark)
         if self._tentative or self.promised is not None:
             self._count(current)
+        if self._early and current.host.drained:
+            self._start_ahead(current)
         self._ledger.delivered(batch, began)
         return batch
 
@@ -235,24 +239,23 @@ class Batches(Iterator[Any]):
         self._epochs.record = record = current.record
         record.marks.append((*record.marks[-1][:3], mark[3], True))
         record.draws.finish()
-        self._ledger.ended()
+        self._epochs.previous = leftover(record)
+        if self._early:
+            self._start_ahead(current)
         self._end_pass()
 
     def _end_pass(self) -> None:
         current, self._pass = self._pass, None
+        handover, self._handover = self._handover, None
         if current is not None:
-            current.close()
+            (handover or current).close()
             if not self.recipe.persistent:
                 self._dismiss()
+            self._ledger.ended(current)
 
     def _dismiss(self) -> None:
-        ahead, crews, self._ahead, self._crews, self._plan = (
-            self._ahead,
-            self._crews,
-            None,
-            None,
-            None,
-        )
+        ahead, crews = self._ahead, self._crews
+        self._ahead = self._crews = self._plan = None
         if ahead is not None:
             ahead.close()
         if crews is not None:
@@ -266,8 +269,3 @@ class Batches(Iterator[Any]):
             self._dismiss()
 
     _shutdown_workers = close
-
-
-def _start_ahead(batches: weakref.ref[Batches], epoch: int) -> None:
-    if (alive := batches()) is not None:
-        alive.start_ahead(epoch)

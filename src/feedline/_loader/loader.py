@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -13,16 +12,19 @@ import torch
 import torch.utils.data as data
 from torch.utils.data.graph_settings import apply_shuffle_settings
 
-from feedline._collate import default_collate, default_convert, pin, to_numpy
+from feedline._collate import default_collate, default_convert
 from feedline._engine.cores import available_cores
 from feedline._engine.slabs import Pool
 from feedline._loader import state as states
+from feedline._loader.device import carrier_for
 from feedline._loader.draws import was_restored
 from feedline._loader.epochs import Epochs, followers_of
 from feedline._loader.evening import counts
+from feedline._loader.frameworks import Hosted
 from feedline._loader.iterator import Batches
 from feedline._loader.ranks import check_shard, offer_seed
 from feedline._loader.recipe import Recipe, recipe_of
+from feedline._loader.report import Stats
 from feedline._loader.stats import Ledger
 from feedline._pipes.base import Pipe
 from feedline._pipes.graph import prepare, walk
@@ -40,7 +42,7 @@ class _Default(int):
 _ONE, _TWO = _Default(1), _Default(2)
 
 
-class DataLoader(data.DataLoader[T_co]):
+class DataLoader(Hosted, data.DataLoader[T_co]):
     """Feeds a training loop from a dataset or a pipe. It takes all of torch's arguments.
 
     `batch_size` defaults to 1, or to None for a pipe that batches itself. `num_workers` also takes
@@ -111,6 +113,7 @@ class DataLoader(data.DataLoader[T_co]):
         _at_least("lanes", 1 if lanes is None else lanes, 1)
         _at_least("max_errors", max_errors, 0)
         check_shard(shard)
+        shard = self._shard_beside(batch_sampler, shard)
         if isinstance(num_workers, str):
             _choose("num_workers, if not a number,", num_workers, "auto")
         if output == "numpy" and device is not None:
@@ -159,11 +162,12 @@ class DataLoader(data.DataLoader[T_co]):
     def _start_afresh(self) -> None:
         self._ledger, self._pool = Ledger(), Pool()
         self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._iterator, self._promised = None, None  # type: Batches | None, int | None
+        self._iterator = None
+        self._promised: int | None = None
         self._last_recipe: Recipe | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe")
+        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe", "_fit")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -174,28 +178,16 @@ class DataLoader(data.DataLoader[T_co]):
         return recipe_of(self, self._epochs)
 
     def __iter__(self) -> Batches:  # type: ignore[override]
+        self._before_pass()
         recipe = self._last_recipe = self._recipe()
         batches = self._iterator
         if batches is None:
-            batches = Batches(self._epochs, self._ledger, self._pool, self._hand_over())
+            batches = Batches(self._epochs, self._ledger, self._pool, carrier_for(self))
             self._live.add(batches)
         batches.reset(recipe, partial(_length, recipe, self._epochs))
         batches.promised = self._promised
         self._iterator = batches if recipe.persistent else None
-        return batches
-
-    def _hand_over(self) -> Callable[[Any], Any] | None:
-        if self.output == "numpy":
-            return to_numpy
-        if self.pin_memory and not torch.accelerator.is_available():
-            warnings.warn(
-                "'pin_memory' argument is set as true but no accelerator is found, so device "
-                "pinned memory won't be used.",
-                stacklevel=3,
-            )
-        elif self.pin_memory:
-            return pin
-        return None
+        return self._followed(batches)
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in an epoch. TypeError if it is not known."""
@@ -228,7 +220,7 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError(f"back must be from 0 to {states.MOST_BACK}, not {back}.")
         self._epochs.sync()
         recipe = self._last_recipe if self._epochs.record else None
-        return states.save(recipe or self._recipe(), self._epochs, back)
+        return self._saved(partial(states.save, recipe or self._recipe(), self._epochs), back)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of workers."""
@@ -246,10 +238,15 @@ class DataLoader(data.DataLoader[T_co]):
     def explain(self) -> Explanation:
         """Show each stage, where it runs, whether it is replicated, and why anything is serial."""
         recipe = self._recipe()
-        title = f"{self.num_workers} workers"
+        title = f"{'Up to ' * recipe.settings.tunes}{self.num_workers} workers"
         if recipe.wishes.rank is not None:
             title += f", as rank {recipe.share.part} of {recipe.share.of}"
         return explain(recipe.plan(self._epochs), recipe.settings, title)
+
+    def stats(self) -> Stats:
+        """Throughput, time by stage, memory and the bottleneck, over all passes so far."""
+        recipe, record = self._last_recipe or self._recipe(), self._epochs.record
+        return Stats(self._ledger, recipe, record.plan if record else recipe.plan(self._epochs))
 
     def close(self) -> None:
         """Stop all workers now. The loader can be iterated again, and then starts new ones."""

@@ -28,7 +28,7 @@ class Pass:
         self.terms = Terms(
             draws.seed, epoch, share, readers=share.of, skip=recipe.wishes.skip, order=draws.order
         )._replace(**progress.get("terms", {}))
-        self._plan, self._place, self._draws = plan, place, draws
+        self._plan, self._place, self._draws, self._crews = plan, place, draws, place.crews
         self.host = self._new_host()
         for failure in map(Failure._make, progress.get("errors", ())):
             self.host.errors[failure.sample, failure.stage] = failure
@@ -67,6 +67,20 @@ class Pass:
     def prefetch(self) -> None:
         self._cursor.prefetch()
 
+    @property
+    def inline(self) -> bool:
+        return self._place.crews is None
+
+    def relocate(self, inline: bool) -> None:
+        """Go on from the same position without the workers, or with them again."""
+        if inline != self.inline:
+            opened_at, _, step, *_ = self.record.marks[0]
+            state = opened_at if step == self._step else self._cursor.state()
+            self._cursor.close()
+            self._place.crews = None if inline else self._crews
+            self._cursor = self._plan.top._open(Run(self.terms, self.host), state)
+            self._items = self._cursor.items
+
     def advance(self) -> Delivery:
         if (evener := self._evener) is None:
             batch, real, reach = next(self._items, END), None, None
@@ -84,5 +98,4 @@ class Pass:
 
     def close(self) -> None:
         self.record.closed = True
-        self.host.on_drained = lambda: None
         self._cursor.close()

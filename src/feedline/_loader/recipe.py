@@ -13,6 +13,7 @@ from feedline._engine.notices import announce
 from feedline._loader.epochs import Epochs
 from feedline._loader.ranks import Ranks, ranks_of, shared_seed, world
 from feedline._pipes.base import Pipe
+from feedline._pipes.fullsync import FullSync
 from feedline._pipes.graph import prepare, walk
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.run import Share
@@ -62,7 +63,7 @@ class Recipe:
         wishes = replace(
             self.wishes,
             readers=readers or self.share.of,
-            lanes=epochs.lanes or self.wishes.lanes,
+            kept_lanes=epochs.lanes,
         )
         if isinstance(self.dataset, Pipe):
             return plan_pipe(self.dataset, wishes)
@@ -71,6 +72,7 @@ class Recipe:
             return plan_dataset(self.dataset, self.sampler, self.batched, wishes, inits)
         if epochs.replicate is not None and wishes.lanes is None:
             wishes = replace(wishes, lanes=wishes.lanes_per_rank if epochs.replicate else 1)
+        wishes = replace(wishes, lanes=epochs.lanes or wishes.lanes)
         follows = any(one.target is self.dataset for one in epochs.told())
         return plan_iterable(self.dataset, wishes, self.share, follows)
 
@@ -78,7 +80,7 @@ class Recipe:
 def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
     dataset: Any = loader.dataset
     if isinstance(dataset, _DataPipeSerializationWrapper):
-        dataset = dataset._datapipe
+        dataset = vars(dataset)["_datapipe"]
     sampler: Any = None if isinstance(dataset, IterableDataset) else loader._index_sampler
     size, drop_last = loader.batch_size, loader.drop_last
     if type(sampler) is BatchSampler and loader._auto_collation:
@@ -105,6 +107,7 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
         loader.seeding,
         loader.max_errors,
         loader.worker_init_fn if workers or epochs.lanes else None,
+        tunes=loader._auto and loader.seeding == "batch" and loader.executor != "ray",
     )
     wishes = Wishes(
         batch_size=size,
@@ -130,7 +133,7 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
 
 def _drops_last(dataset: Any) -> bool:
     nodes = walk(prepare(dataset)) if isinstance(dataset, Pipe) else ()
-    return any(vars(node).get("drop_last") is True for node in nodes)
+    return any(vars(node).get("drop_last") is True or isinstance(node, FullSync) for node in nodes)
 
 
 def _own_share(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Share:
@@ -173,7 +176,8 @@ def _ranks(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Ranks | None:
             f"{type(culprit).__name__} already gives each rank its own share, so shard={shard!r} "
             "would split the data again and lose most of it. Remove one of the two."
         )
-    return ranks_of(shard)
+    syncs = [node.timeout for node in (walk(graph) if graph else ()) if isinstance(node, FullSync)]
+    return ranks_of(shard)._replace(timeout=min(syncs, default=0))
 
 
 def _is_one_share(node: Any) -> bool:

@@ -25,7 +25,17 @@ FORMAT = 1
 MOST_BACK = 16
 
 _KEYS = {"format", "fingerprint", "epoch", "ranks", "positions"}
-_BODY_KEYS = {"seed", "base", "reuses", "keeps_base", "lanes", "generators", "forecast", "pass"}
+_BODY_KEYS = {
+    "seed",
+    "base",
+    "reuses",
+    "keeps_base",
+    "lanes",
+    "generators",
+    "forecast",
+    "previous",
+    "pass",
+}
 _FOREIGN = "$foreign"
 
 
@@ -76,17 +86,19 @@ def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
     mark = Mark(*record.marks[max(-1 - back, -len(record.marks))]) if record else None
     between = mark is None or mark.over
     extras: list[Any] = []
-    progress = _plain(_progress(record, mark), extras) if record and mark else None
+    progress = _plain(_progress(record, mark), extras) if record and mark and not between else None
+    # Until each lane has delivered, its objects are as the last pass left them.
+    early = mark is None or between or mark.step < (plan.lanes.count if plan.lanes else 1)
     body = {
         "seed": epochs.seed,
         "base": epochs.base,
         "reuses": epochs.reuses,
         "keeps_base": epochs.keeps_base,
-        "lanes": _lanes(plan, recipe),
+        "lanes": plan.lanes.count if plan.lanes and not plan.lanes.undecided else None,
         "generators": take_generators(recipe.generators) if between else [],
         "forecast": _plain(forecast(recipe, epochs), []) if between else None,
-        # After its end, a pass matters only to users' objects that carry state into the next.
-        "pass": progress if extras or not between else None,
+        "previous": _plain(epochs.previous, extras) if early else None,
+        "pass": progress,
     }
     text = json.dumps(body, separators=(",", ":"))
     return {
@@ -98,10 +110,12 @@ def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
     }
 
 
-def _lanes(plan: Plan, recipe: Recipe) -> int | None:
-    if (lanes := plan.lanes) is None or lanes.undecided:
-        return None
-    return lanes.count * (1 if lanes.spans_ranks or recipe.iterable else recipe.share.of)
+def leftover(record: Record) -> dict[str, Any] | None:
+    """A finished pass, if users' objects may carry some of their state into the next."""
+    extras: list[Any] = []
+    if not record.plan.repeatable:
+        _plain(record.marks[-1][0], extras)
+    return _progress(record, Mark(*record.marks[-1])) if extras else None
 
 
 def _progress(record: Record, mark: Mark) -> dict[str, Any]:
@@ -109,7 +123,6 @@ def _progress(record: Record, mark: Mark) -> dict[str, Any]:
     failures = list(record.errors.values())[: mark.errors]
     return {
         "epoch": int(terms.epoch),
-        "over": mark.over,
         "draws": record.draws.save(),
         "rank": terms.rank.part,
         "batch_size": record.plan.batch_sizes[-1:],
@@ -205,6 +218,8 @@ def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
     body = dict(own or next(iter(bodies.values())))
     if len(body["generators"] or recipe.generators) != len(recipe.generators):
         raise ValueError("The state was saved by a loader with other generators than this one's.")
+    if body["previous"] and (own is None or raw["ranks"] != recipe.share.of):
+        body["previous"] = None
     if (progress := body["pass"]) is not None:
         body["pass"] = _moved(progress, own is not None, bodies, raw["ranks"], recipe, plan)
     if body["lanes"] and plan.resizing == "lanes" and body["lanes"] < recipe.share.of:
@@ -224,7 +239,7 @@ def _moved(
     ranks: int,
     recipe: Recipe,
     plan: Plan,
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     """The saved pass, as this rank goes on with it."""
     share = recipe.share
     same_batches = progress["batch_size"] == plan.batch_sizes[-1:]
@@ -235,8 +250,6 @@ def _moved(
     )
     if ranks == share.of and same_batches and (own or interchangeable):
         return progress
-    if progress["over"]:
-        return None
     if plan.resizing == "fixed" and not same_batches:
         raise ValueError(
             f"The state was saved with batch size {progress['batch_size'][:1] or None}, but this "
@@ -250,14 +263,11 @@ def _moved(
     if plan.resizing == "aligned":
         terms = {"starts": progress["reach"] or progress["terms"]["starts"]}
     else:
-        if (
-            missing := [rank for rank in range(ranks) if str(rank) not in bodies]
-            or plan.resizing == "fixed"
-        ):
+        if plan.resizing == "fixed" or not bodies.keys() >= set(map(str, range(ranks))):
             raise ValueError(
                 f"This is the state of rank {', '.join(bodies)} of {ranks}, and this loader is "
                 f"rank {share.part} of {share.of}. Give each rank its own state, or join the "
-                f"states of all ranks with feedline.merge_states() first. Missing: {missing}."
+                "states of all ranks with feedline.merge_states() first."
             )
         passes = [bodies[str(rank)]["pass"] for rank in range(ranks)]
         terms = _shared_out(passes, recipe, plan)

@@ -1,26 +1,140 @@
-"""What a loader has measured."""
+"""The running totals behind `stats()` and `num_workers="auto"`."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from feedline._plan.meter import Meter
+from feedline._loader.evening import valid
+from feedline._loader.passes import Pass
+from feedline._loader.recipe import Recipe
+from feedline._loader.tuning import LONG, SHORT, Chooser, Reading, may_run_inline
+from feedline._plan.lanes import untimed
+from feedline._plan.meter import HISTORY, Meter
 from feedline._plan.resident import Crews
+
+#: Anything dearer than reading the clock is done for one batch in this many seconds.
+_LOOK_SECONDS = 0.002
 
 
 class Ledger:
-    """The running totals behind `stats()`."""
-
     def __init__(self) -> None:
-        self.meter = Meter()
-        self.batches, self.waited = 0, 0.0
+        self.meter, self.chooser = Meter(), Chooser()
         self.crews: Callable[[], Crews | None] = lambda: None
+        self.batches = self.passes = self._rows = self._counted = self._size = self._skipped = 0
+        #: Seconds inside `next`, and the part of them that was spent on first batches.
+        self.waited = self.first_waits = 0.0
+        #: Seconds spent starting and ending passes.
+        self.starting = 0.0
+        #: When each of the latest batches was asked for and delivered.
+        self.waits: deque[tuple[float, float]] = deque(maxlen=HISTORY)
+        #: The length of finished runs of deliveries, and the start of the current one.
+        self._span = 0.0
+        self._since: float | None = None
+        self._due = 0.0
+        self._pass: Pass | None = None
+        self._charged = 0.0
+        self._stopping: float | None = None
+        #: The totals as the passes that the chooser will judge next began, and within a long pass.
+        self._window: Reading | None = None
+        self._opening, self._judged = Reading(), 0.0
+        self._chooses = self._cold = self._long = False
+
+    def started(self, current: Pass, recipe: Recipe) -> None:
+        """A pass has been made, and is about to start its workers."""
+        if self._pass is not None:
+            self.ended(self._pass)
+        self._pass, self._charged = current, self.waited - current.host.accounted
+        self._chooses = may_run_inline(recipe, current.record.plan)
+        self._cold, self._long = recipe.persistent and not self.passes, False
+        if self._chooses:
+            current.relocate(self.chooser.inline)
+            self._window = self._window or self._reading()
 
     def delivered(self, batch: Any, began: float) -> None:
+        now = perf_counter()
         self.batches += 1
-        self.waited += perf_counter() - began
+        self.waited += now - began
+        self.waits.append((began, now))
+        if now >= self._due:
+            self._look(batch, began, now)
 
-    def ended(self) -> None:
-        """A pass has ended."""
+    def _look(self, batch: Any, began: float, now: float) -> None:
+        self._due = now + _LOOK_SECONDS
+        self._rows = self.rows - self._size
+        self._size, self._counted = valid(batch), self.batches
+        self._rows += self._size
+        if self._since is None:
+            self._since, self._judged = began, now
+            self.passes += 1
+            self.first_waits += now - began
+            self._opening = self._reading() if self._chooses else Reading()
+            if self._cold and self._chooses:  # Persistent workers start only once.
+                self._window = self._opening
+        elif self._chooses and now > self._judged + LONG:
+            if self.batches < self._opening.batches + 8:
+                return
+            self._long, self._judged = True, now
+            self._opening = self._judge(self._opening)
+            if self._pass is not None and self._pass.record.plan.repeatable:
+                self._pass.relocate(self.chooser.inline)
+
+    def exhausted(self, began: float) -> None:
+        """The call of `next` that began then has found the end of its pass."""
+        self._stopping = began
+
+    def ended(self, current: Pass) -> None:
+        """A pass has been closed, at its end or before."""
+        stopping, self._stopping = self._stopping, None
+        if current is self._pass:
+            self.settle()
+            self._skipped += len(current.host.errors)
+            self._pass = None
+        if self._since is not None:
+            self._span += (stopping or self.waits[-1][1]) - self._since
+        self._since, self._due = None, 0.0
+        if stopping is not None:
+            self.starting += perf_counter() - stopping
+        if self._window is None:
+            return
+        if self._long or stopping is None:
+            self._window = None
+        elif self.elapsed - self._window.elapsed >= SHORT and self.batches > self._window.batches:
+            self._window = self._judge(self._window)
+
+    def _judge(self, start: Reading) -> Reading:
+        now = self._reading()
+        if self._pass is None or self._pass.inline == self.chooser.inline:
+            self.chooser.observe(now.since(start))
+        return now
+
+    def _reading(self) -> Reading:
+        workers = self.meter.workers.values()
+        work = sum(max(one.running, sum(one.seconds.values()) - one.queued) for one in workers)
+        return Reading(self.batches, self.elapsed, self.waited + self.starting, work)
+
+    def settle(self) -> None:
+        """Charge the time inside `next` that no stage has been charged with."""
+        self.meter.settle()
+        if (current := self._pass) is not None:
+            charged = self.waited - current.host.accounted
+            label = untimed(current.record.plan.top) if current.inline else "receiving batches"
+            self.meter.seconds[label] += max(0.0, charged - self._charged)
+            self._charged = max(charged, self._charged)
+
+    @property
+    def rows(self) -> int:
+        """Batches that were not looked at count as the last one that was."""
+        return self._rows + self._size * (self.batches - self._counted)
+
+    @property
+    def skipped(self) -> int:
+        return self._skipped + (len(self._pass.host.errors) if self._pass else 0)
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds inside passes. The time between two passes is no concern of the loader's."""
+        running = 0.0 if self._since is None else self.waits[-1][1] - self._since
+        return self._span + running + self.starting

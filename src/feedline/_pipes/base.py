@@ -61,6 +61,11 @@ class Pipe(_Chainable, IterableDataset[T_co]):
     _explainer: ClassVar[Callable[[Pipe[Any]], Any]]
     #: Set by `interpreter.py`, which needs the operators that build on this class.
     _start: ClassVar[Callable[..., Iterator[Any]]]
+    #: Set by `_loader/frameworks`: gives a `set_epoch` to a framework that needs one.
+    _epoch_setter: ClassVar[Callable[[Pipe[Any]], Any]]
+
+    def __getattr__(self, name: str) -> Any:
+        return (name == "set_epoch" and Pipe._epoch_setter(self)) or super().__getattr__(name)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -98,7 +103,7 @@ class MapDataPipe(_Chainable, Dataset[T_co]):
 
     def __iter__(self) -> Iterator[T_co]:
         try:
-            length: int | None = len(self)  # type: ignore[arg-type]
+            length: int | None = len(self)
         except TypeError:
             length = None
         try:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from feedline._pipes.base import functional_datapipe
 from feedline._pipes.columns import check_function
-from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.cursor import Cursor, Reach, State, resumed
 from feedline._pipes.graph import rebuilt
 from feedline._pipes.mapping import Mapper
 from feedline._pipes.operator import ENDLESS, Operator, name_of
@@ -70,6 +70,8 @@ class Branch(Operator):
     def __init__(self, hub: Hub, instance_id: int) -> None:
         super().__init__(hub)
         self.instance_id = instance_id
+
+    main_datapipe = Operator.datapipe
 
     @property
     def _label(self) -> str:
@@ -164,8 +166,9 @@ class Reader(Cursor):
     """One branch's place in a spring."""
 
     def __init__(self, spring: Spring, branch: int, state: State) -> None:
-        self._spring, self._reach = spring, {}  # type: Spring, Reach
-        self.position, self._at = state or (0, None)
+        self._spring = spring
+        self._reach: Reach = {}
+        self.position, self._at = resumed(state, 0, None)
         spring.readers[branch] = self
         spring.queues.setdefault(branch, deque())
         self.items = self._taken(branch)
@@ -215,7 +218,7 @@ class Forker(Operator):
                 f"Unknown copy method `{copy}` requested, choose one of None, `shallow` or `deep`."
             )
         hub = _Fork(datapipe, num_instances, buffer_size)
-        hub.duplicate = _COPIES[copy]  # type: ignore[assignment]
+        hub.duplicate = _COPIES[copy]
         return datapipe if num_instances == 1 else hub.branches()
 
 

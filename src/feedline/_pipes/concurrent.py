@@ -159,6 +159,7 @@ class Overlapping(Cursor):
             else:
                 owner, key = None, position
             own.trace.trail = trail = owner, [key], iter(())
+            own.trace.unit = position if self._planned else run.trace.unit
             keywords = {"rng": next(generators)} if mapper.rng else {}
             future = _FINISHED if item is SKIPPED else submit(fn, item, **keywords)
             place = (source.state(), source.reach()) if self._planned else (None, {})

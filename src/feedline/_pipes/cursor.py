@@ -16,6 +16,11 @@ State = Any
 Reach = dict[str, Any]
 
 
+def resumed(state: State, *start: Any) -> Any:
+    """The parts of a state, or those of the start if there is none."""
+    return state or start
+
+
 class Foreign(NamedTuple):
     """What a user's own `state_dict` returned, which need not be JSON."""
 

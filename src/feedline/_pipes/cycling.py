@@ -55,6 +55,16 @@ class Cycler(Operator):
             if start < stop
         )
 
+    @property
+    def _tabular(self) -> bool:
+        return self.inputs[0]._tabular
+
+    def _table(self, positions: Indices, run: Run) -> Any:
+        passes, within = np.divmod(positions, max(1, self.inputs[0]._count(run)))
+        if passes.min() != passes.max():
+            return None
+        return self.inputs[0]._table(within, _pass(run, int(passes[0])))
+
     def _open(self, run: Run, state: State) -> Cursor:
         return _Passes(self, run, state)
 

@@ -29,7 +29,9 @@ def start(pipe: Pipe[Any], own: Callable[[Any], Iterator[Any]] | None) -> Iterat
         return own(pipe)
     else:
         graph = prepare(pipe, plain=True, builtin=True)
-        terms = Terms(draw_seed() if any(node._draws for node in walk(graph)) else 0)
+        draws = any(node._draws for node in walk(graph))
+        told = vars(pipe).pop("_foreign_epoch", None)
+        terms = Terms(derive(*told) if told else draw_seed() if draws else 0)
     _spend_seeds(pipe, set())
     return graph._open(Run(terms), None).items
 
@@ -54,7 +56,8 @@ def _foreign_share(pipe: Pipe[Any]) -> Terms | None:
     passes = passes if key == os.getpid() else 0
     vars(pipe)["_worker_passes"] = os.getpid(), passes + 1
     share = Share(info.id, info.num_workers)
-    return Terms(derive(info.seed - info.id, passes), lane=share, readers=share.of)
+    seed, epoch = vars(pipe).get("_foreign_epoch", (info.seed - info.id, 0))
+    return Terms(derive(seed, epoch + passes), lane=share, readers=share.of)
 
 
 def _is_read_by(dataset: object, pipe: Pipe[Any], depth: int = 4) -> bool:

@@ -127,15 +127,27 @@ class Mapper(Calling):
         write = writing(self.input_col, self.output_col)
         return run.each(self, lambda item: write(item, fn(item)), items)
 
+    @property
+    def _sees_samples_once(self) -> bool:
+        pipe: Operator = self
+        while pipe._never_repeats and pipe.inputs:
+            pipe = pipe.inputs[0]
+        return pipe._never_repeats
+
     def generators(self, run: Run) -> Iterator[np.random.Generator]:
         """A generator for the current sample, each time that one is asked for."""
         trace, last, repeats = run.trace, None, 0
         private = run.seed_of(self)
         shared = derive(run.terms.seed, self._number, *run.terms.passes)
+        distinct = self._sees_samples_once
         while True:
             source, key = trace.trail and trace.trail[0], trace.key()
             # An index means the same sample on every rank; a position in a stream does not.
-            sample = (shared, source._number, key) if source else (private, 0, key or 0)
+            if source and distinct:
+                sample = shared, source._number, key
+            else:
+                key = trace.unit if source else key or 0
+                sample = private, 0, key
             passes = source._passes if source else ()
             repeats = repeats + 1 if (sample, passes) == last else 0
             last = sample, passes

@@ -19,7 +19,7 @@ def own_iterator(source: Any) -> Iterator[Any]:
     """Start an iterable. A user's pipe is started as it is, with no share of a worker taken."""
     own = getattr(type(source).__iter__, "__wrapped__", None) if isinstance(source, Pipe) else None
     if own is None:
-        return iter(source)
+        return iter(source)  # type: ignore[no-any-return]
     source.reset()
     return own(source)  # type: ignore[no-any-return]
 
@@ -93,7 +93,7 @@ class Opaque(Operator):
             unit=partial(unit_size, most=self._unit),
             start=partial(self._iterator, source),
             generators=Private.seeded(seed) if run.host.reseeds else None,
-            # Upstream of a sharding point it has to yield everything, even if it could split itself.
+            # Upstream of a sharding point it must yield everything, even if it can split itself.
             setting=None if self._private else run.host.alone,
             inputs=cursors,
         )

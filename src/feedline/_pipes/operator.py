@@ -44,6 +44,8 @@ class Operator(Pipe[Any]):
     _passes_gaps: ClassVar[bool] = False
     #: Whether it yields open files, which are best read in the process that opened them.
     _opens_files: ClassVar[bool] = False
+    #: Whether it is sure never to give one sample of a source twice.
+    _never_repeats: ClassVar[bool] = False
     #: Whether its outputs are batches, so that a loader adds no batching of its own by default.
     _makes_batches: ClassVar[bool] = False
 
@@ -122,6 +124,8 @@ class Operator(Pipe[Any]):
         cursors = [pipe._open(run, at) for pipe, at in zip(self.inputs, positions, strict=True)]
         at = Progress(cursors, dict(memo))
         outputs = self._stream(at, run, *(cursor.items for cursor in cursors))
+        if run.host is not None and self._user_code:
+            outputs = run.host.charged(self._label, outputs)
         at.follow(outputs, replay if self._holds_items and run.host else None)
         return at
 
@@ -210,6 +214,7 @@ class Stateless(Operator):
 
     #: Whether it gives one output per input. If so, it keeps its input's length and indexing.
     _one_to_one: ClassVar[bool] = True
+    _never_repeats = True  # It may expand a sample, but then into outputs that are adjacent.
     #: Whether one input may give very many outputs.
     _expands: ClassVar[bool] = False
 
@@ -280,6 +285,7 @@ class Seeking(Cursor):
         start, size = self._start, min(most, 32)
         # The length is read anew each time, since a list may grow while it is iterated.
         while start < (end := min(start + size, self._pipe._count(self._run))):
+            self._run.trace.unit = start
             yield self._pipe._fetch(np.arange(start, end), self._run)
             start, size = end, min(most, 4 * size)
 

@@ -10,7 +10,8 @@ from operator import length_hint
 from time import perf_counter
 from typing import Any
 
-from feedline._pipes.cursor import Cursor, Foreign, State
+from feedline._pipes.cursor import Cursor, Foreign, State, resumed
+from feedline._pipes.hugging_face import Replayed, is_streaming, stand_in
 from feedline._pipes.run import Run, blame
 from feedline._random import globals as global_generators
 from feedline._random.globals import Difference, Globals
@@ -90,8 +91,11 @@ class Reading(Cursor):
         self.inputs, self._quiet = inputs, quiet
         self._source, self._run, self._label, self._unit = source, run, label, unit
         self._start = start or (lambda: iter(source))
+        if is_streaming(source):
+            self._source = stand_in(source, self._start)
+            self._start = self._source.__iter__
         self._generators, self._setting = generators, setting or nullcontext()
-        self._snapshot, self._snapshot_at, self._position = state or (None, 0, 0)
+        self._snapshot, self._snapshot_at, self._position = resumed(state, None, 0, 0)
         self._next: tuple[State, int] | None = None
         self._iterator: Iterator[Any] | None = None
         self._unread: Iterator[Any] = iter(())
@@ -130,7 +134,7 @@ class Reading(Cursor):
     def _read(self, size: int, position: int) -> tuple[list[Any], State, Exception | None]:
         items: list[Any] = []
         host, generators = self._run.host, self._generators
-        snapshot = None
+        snapshot: State = None
         began, elsewhere = perf_counter(), host.accounted
         try:
             if self._iterator is None and self._snapshot and generators:
@@ -147,7 +151,7 @@ class Reading(Cursor):
             host.account(self._label, perf_counter() - began - (host.accounted - elsewhere))
         if snapshot:
             snapshot["generators"] = generators and generators.save()
-            snapshot["inputs"] = [cursor.state() for cursor in self.inputs]  # type: ignore[assignment]
+            snapshot["inputs"] = [cursor.state() for cursor in self.inputs]
         return items, snapshot, None
 
     def _begin(self) -> Iterator[Any]:
@@ -158,6 +162,7 @@ class Reading(Cursor):
         restore(iterator, snapshot.get("iterator"))
         self._stateful = is_stateful(self._source) or is_stateful(iterator)
         if self._position and not self._snapshot_at and not (self._stateful or self._quiet):
-            self._run.host.replaying(self._label, self._position)
+            teller = self._source if isinstance(self._source, Replayed) else self._run.host
+            teller.replaying(self._label, self._position)
         self._iterator = iterator
         return iterator

@@ -86,6 +86,8 @@ class Trace:
     seconds: defaultdict[str, float] | None = None
     nested: float = 0.0
     timings: int = 0
+    #: The position at which the current stretch of work starts.
+    unit: int = 0
     #: After a crash: told of each sample and stage before it runs.
     witness: Callable[[str, Any], None] | None = None
     #: After a crash: the samples that cause it, with the stage and error to record for each.

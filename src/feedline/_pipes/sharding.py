@@ -46,6 +46,7 @@ class ShardingFilter(ShardingPoint, Reindex):
     _passes_gaps = True
     #: What a share that comes up one item short does. The planner sets it.
     uneven = "allow"
+    _never_repeats = True
 
     def __init__(self, source_datapipe: Any, sharding_group_filter: Any = None) -> None:
         super().__init__(source_datapipe, sharding_group_filter)

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline._pipes.base import functional_datapipe
-from feedline._pipes.cursor import Cursor, Progress, Reach, State
+from feedline._pipes.cursor import Cursor, Progress, Reach, State, resumed
 from feedline._pipes.graph import rebuilt, walk
 from feedline._pipes.mapping import Mapper
 from feedline._pipes.operator import ENDLESS, Indices, Operator, Reindex, Stateless
@@ -60,7 +60,7 @@ class Shuffler(Seeded, Reindex):
     of `buffer_size` items.
     """
 
-    _holds_items = True
+    _holds_items = _never_repeats = True
     #: Whether it permutes the whole input rather than a buffer's worth. `_prepared` decides.
     _global = False
 
@@ -193,7 +193,7 @@ class _Interleaving(Cursor):
 
     def __init__(self, pipe: Interleaved, run: Run, state: State) -> None:
         self._pipe, self._run = pipe, run
-        self._draws, self._opened, files = state or (0, 0, ())
+        self._draws, self._opened, files = resumed(state, 0, 0, ())
         #: For each open file, its place in the order of files and the rows read from it.
         self._files = [list(file) for file in files]
         self.items = self._rows()

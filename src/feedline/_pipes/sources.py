@@ -62,6 +62,7 @@ class Source(Operator):
 
     #: Whether `.shuffle()` permutes it globally rather than through a buffer.
     _permutable = True
+    _never_repeats = True
 
     @property
     def _indexed(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -187,7 +187,7 @@ class Fetch(Stateless):
 
     def _custom(self, samples: Any, keys: Any) -> Any:
         try:
-            if self._collates and isinstance(samples, Sized) and len(samples) == len(keys):
+            if self._collates and isinstance(samples, list) and len(samples) == len(keys):
                 return self.fn(samples, list(keys).__getitem__)
             return self.fn(samples)
         except Exception as error:

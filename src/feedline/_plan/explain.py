@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import html
-import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ from feedline._plan.lanes import Coordinated, Lanes
 from feedline._plan.plan import Plan, Wishes
 from feedline._plan.planner import plan_pipe
 from feedline._plan.stage import Stage
+from feedline._plan.table import Tabular
 
 
 class Step(NamedTuple):
@@ -29,45 +28,18 @@ class Step(NamedTuple):
     why: str
 
 
-class Explanation:
+class Explanation(Tabular):
     """The stages of a plan, from its sources on. It prints as a table, in a notebook too."""
+
+    _headings = ("Stage", "Runs in", "Replicated", "Why")
 
     def __init__(self, title: str, steps: list[Step]) -> None:
         self.title, self.steps = title, steps
 
-    def __rich__(self) -> Any:
-        from rich import box
-        from rich.table import Column, Table
-        from rich.text import Text
-
-        columns = (Column(name, overflow="fold") for name in _HEADINGS)
-        table = Table(*columns, title=Text(self.title), title_justify="left", box=box.SIMPLE_HEAD)
-        for step in self.steps:
-            table.add_row(*map(Text, step))
-        return table
-
-    def __repr__(self) -> str:
-        from rich.console import Console
-
-        console = Console(file=io.StringIO(), width=120, force_jupyter=False, color_system=None)
-        with console.capture() as capture:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in capture.get().rstrip().splitlines())
-
-    def __contains__(self, text: str) -> bool:
-        return text in self.title or any(text in cell for step in self.steps for cell in step)
-
-    def _repr_html_(self) -> str:
-        def row(tag: str, cells: tuple[str, ...]) -> str:
-            shown = (html.escape(cell).replace("\n", "<br>") for cell in cells)
-            return "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in shown)
-
-        rows = [row("th", _HEADINGS), *(row("td", step) for step in self.steps)]
-        body = "".join(f"<tr>{cells}</tr>" for cells in rows)
-        return f"<table><caption>{html.escape(self.title)}</caption>{body}</table>"
+    def _rows(self) -> list[Step]:
+        return self.steps
 
 
-_HEADINGS = ("Stage", "Runs in", "Replicated", "Why")
 _MAIN = "main process"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -16,7 +16,7 @@ from feedline._engine.slabs import Pool
 from feedline._errors import annotate
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Failure, Run, Trace
-from feedline._plan.meter import Meter
+from feedline._plan.meter import Meter, charged
 
 #: How long a batch may be awaited before a log line shows where its worker is.
 STALL_SECONDS = 60.0
@@ -36,6 +36,8 @@ class Settings:
     seeding: str = "batch"
     max_errors: int = 100
     worker_init_fn: Callable[[int], None] | None = None
+    #: Whether `workers` is only the most to use. See `tuning.py`.
+    tunes: bool = False
 
     @property
     def context(self) -> Any:
@@ -85,8 +87,8 @@ class Host:
         self.unreported: list[tuple[Failure, Exception]] = []
         #: After a crash: the samples known to cause it. None before.
         self.poison: dict[str, tuple[str, Exception]] | None = None
-        #: Called when the last work of the pass has been handed out.
-        self.on_drained: Callable[[], None] = lambda: None
+        #: Whether the last work of the pass has been handed out.
+        self.drained = False
         #: The draws of a dataset's sampler. Only the trainer's process has them.
         self.sampling: Any = None
 
@@ -98,6 +100,9 @@ class Host:
     def account(self, label: str, seconds: float) -> None:
         self.accounted += seconds
         self.meter.seconds[label] += seconds
+
+    def charged(self, label: str, items: Iterator[Any]) -> Iterator[Any]:
+        return charged(self, label, items)
 
     def replaying(self, label: str, position: int) -> None:
         announce(
@@ -167,3 +172,4 @@ class Host:
             if between is not None:
                 between(waited)
         self.accounted = accounted + waited
+        self.meter.blocked += waited

@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 from feedline._engine.jobs import Crew, Job, WorkerDied
 from feedline._engine.pickling import with_traceback
 from feedline._engine.worker import Unsendable
-from feedline._pipes.cursor import Cursor, Reach, State
+from feedline._pipes.cursor import Cursor, Reach, State, resumed
+from feedline._pipes.graph import walk
 from feedline._pipes.operator import ENDLESS, Operator
 from feedline._pipes.reading import raising
 from feedline._pipes.run import Run, Share, Terms
 from feedline._plan.crashes import Crashes, Poison, unsendable
 from feedline._plan.host import Host
+from feedline._plan.meter import Report
+from feedline._plan.stage import Stage
 from feedline._plan.tasks import PREFETCH_BYTES
 
 if TYPE_CHECKING:
@@ -43,6 +46,13 @@ class Elsewhere(Operator):
         """Called in the worker after the first item."""
 
 
+def untimed(top: Operator) -> str:
+    """A name for the built-in steps between stages, which are too quick to time one by one."""
+    steps = (n for n in walk(top) if n.inputs and not isinstance(n, Stage | Elsewhere))
+    labels = (step._label for step in steps if not (step._indexed or step._user_code))
+    return " + ".join(dict.fromkeys(filter(None, labels))) or "passing batches on"
+
+
 def stream(
     resident: Resident, slot: int, terms: Terms, state: State, crowded: bool, poison: Poison | None
 ) -> Generator[Any, None, Any]:
@@ -53,6 +63,12 @@ def stream(
     cursor = node.inputs[0]._open(Run(terms, host, host.trace()), state)
     entries: list[Any] = []
     sent, began = 0, perf_counter()
+    rest, accounted = untimed(node.inputs[0]), host.accounted
+
+    def report() -> Report:
+        host.account(rest, max(0.0, perf_counter() - began - (host.accounted - accounted)))
+        return host.meter.drain()
+
     try:
         while True:
             item, error = None, None
@@ -64,14 +80,14 @@ def stream(
                 node.probed(host)
             failures, host.unreported = host.unreported, []
             if item is _END:
-                return entries, failures, host.meter.drain()
+                return entries, failures, report()
             entries.append((item, cursor.state(), node.reaches and cursor.reach(), failures, error))
             if error is not None and not node.goes_on:
-                return entries, [], host.meter.drain()
+                return entries, [], report()
             if len(entries) > sent // 16 or perf_counter() - began > _REPLY_SECONDS:
                 sent += len(entries)
-                yield entries, [], host.meter.drain()
-                entries, began = [], perf_counter()
+                yield entries, [], report()
+                entries, began, accounted = [], perf_counter(), host.accounted
     finally:
         cursor.close()
 
@@ -152,8 +168,7 @@ class Remote(Cursor):
                 return
 
     def _grant(self, job: Job) -> None:
-        if job.done and isinstance(self._node, Coordinated):
-            self._host.on_drained()
+        self._host.drained |= job.done and isinstance(self._node, Coordinated)
         self._crew.grant(job)
         if self._credits < self._depth and job.nbytes * (self._credits + 1) < PREFETCH_BYTES:
             self._credits += 1
@@ -230,7 +245,7 @@ class Rotation(Cursor):
     def __init__(self, lanes: Lanes, run: Run, state: State) -> None:
         self._lanes, self._run = lanes, run
         carried = run.terms.carried if lanes.spans_ranks else None
-        self._turn, self._states = state or (0, carried or {})
+        self._turn, self._states = resumed(state, 0, carried or {})
         crews = run.host.place.crews if lanes.remote else None
         self._crew: Crew | None = crews and crews("workers")
         runs = lanes.runs(run)

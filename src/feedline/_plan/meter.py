@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
 
 from feedline import _counters
+from feedline._engine.usage import memory_of, thread_seconds
 
-#: Seconds by stage, and events by name.
-Report = tuple[dict[str, float], dict[str, int]]
+#: Seconds on a core and queued for one since the last such reading, and bytes if they were read.
+Usage = tuple[float, float, int | None]
+#: The work behind one reply: who did it, when it ended by the wall clock, and seconds by stage.
+Stint = tuple[str, float, dict[str, float], Usage | None]
+#: Stints, and events by name.
+Report = tuple[list[Stint], dict[str, int]]
+
+MAIN, COORDINATOR = "main process", "coordinator"
+#: How many of the latest stints and batches are kept for a trace.
+HISTORY = 4096
 
 _SECONDS_TO_TIME_AN_ITEM = 1e-6
 _SHARE_SPENT_ON_TIMING = 0.005
+_USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
 @dataclass(slots=True)
@@ -25,16 +39,35 @@ class Clock:
     due: float = 0.0
     profile: Counter[str] = field(default_factory=Counter)
 
-    def sampled(self, seconds: Counter[str], items: int) -> None:
+    def sampled(self, seconds: dict[str, float], items: int) -> None:
         self.profile.update(seconds)
         self.due += items * _SECONDS_TO_TIME_AN_ITEM / _SHARE_SPENT_ON_TIMING
 
 
+@dataclass(slots=True)
+class Totals:
+    """All that one worker has reported."""
+
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    running: float = 0.0
+    queued: float = 0.0
+    memory: int = 0
+
+
 class Meter:
-    def __init__(self) -> None:
+    """It belongs to one thread. `alone` says that the process is that worker's own."""
+
+    def __init__(self, name: str = MAIN, alone: bool = False) -> None:
+        self.name = name
+        #: This thread's own seconds by stage, and how long it has waited for workers.
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.blocked = 0.0
         self.counts: Counter[str] = Counter()
+        self.workers: defaultdict[str, Totals] = defaultdict(Totals)
+        self.stints: deque[Stint] = deque(maxlen=HISTORY)
         self._clocks: dict[int, Clock] = {}
+        self._used, self._usage_due = thread_seconds(), 0.0
+        self._memory_due = perf_counter() + _FIRST_MEMORY_SECONDS if alone else float("inf")
 
     def clock(self, slot: int, label: str) -> Clock:
         if slot not in self._clocks:
@@ -42,14 +75,26 @@ class Meter:
         return self._clocks[slot]
 
     def add(self, report: Report) -> None:
-        for label, seconds in report[0].items():
-            self.seconds[label] += seconds
-        if report[1]:
-            self.counts.update(report[1])
+        stints, counts = report
+        self.stints.extend(stints)
+        if counts:
+            self.counts.update(counts)
+        if self.name != MAIN:  # It only passes them on.
+            return
+        for name, _, seconds, usage in stints:
+            totals = self.workers[name]
+            for label, spent in seconds.items():
+                totals.seconds[label] += spent
+            if usage:
+                totals.running += usage[0]
+                totals.queued += usage[1]
+                totals.memory = usage[2] or totals.memory
 
     def settle(self) -> None:
         """Bring `seconds` and `counts` up to date."""
         for clock in self._clocks.values():
+            if not clock.unreported:
+                continue
             profile = clock.profile if (whole := clock.profile.total()) > 0 else {clock.label: 1}
             for label, part in profile.items():
                 self.seconds[label] += clock.unreported * part / (whole or 1)
@@ -59,7 +104,33 @@ class Meter:
 
     def drain(self) -> Report:
         self.settle()
-        report = dict(self.seconds), dict(self.counts)
+        own = self.name, time.time(), dict(self.seconds), self._usage()
+        report = [*self.stints, own], dict(self.counts)
         self.seconds.clear()
         self.counts.clear()
+        self.stints.clear()
         return report
+
+    def _usage(self) -> Usage | None:
+        if (now := perf_counter()) < self._usage_due:
+            return None
+        before, self._used, memory = self._used, thread_seconds(), None
+        self._usage_due = now + _USAGE_SECONDS
+        if now >= self._memory_due:  # The kernel walks the page tables, which takes milliseconds.
+            memory = memory_of()
+            self._memory_due = now + (time.thread_time() - self._used[0]) / _SHARE_SPENT_ON_TIMING
+        return self._used[0] - before[0], self._used[1] - before[1], memory
+
+
+def charged(host: Any, label: str, items: Iterator[Any]) -> Iterator[Any]:
+    """Charge a stream's time to `label`, apart from what its inputs have been charged with."""
+    try:
+        began = perf_counter() - host.accounted
+        for item in items:
+            host.account(label, perf_counter() - host.accounted - began)
+            yield item
+            began = perf_counter() - host.accounted
+        host.account(label, perf_counter() - host.accounted - began)
+    finally:
+        if (close := getattr(items, "close", None)) is not None:
+            close()

@@ -46,6 +46,8 @@ class Wishes:
     lanes: int | None = None
     #: The lanes of each rank if `lanes` is not given.
     lanes_per_rank: int = 1
+    #: The `count` that the lanes of a restored state had.
+    kept_lanes: int | None = None
     replicate: bool | None = None
 
 

@@ -150,7 +150,8 @@ def _divided(graph: Operator, wishes: Wishes) -> tuple[Operator, Resizing]:
     if rank is not None and not spans:
         graph = split(graph, "ranks", wishes.readers)
         cores = _cores(graph)
-    count = wishes.lanes or wishes.lanes_per_rank * world
+    kept = wishes.kept_lanes and wishes.kept_lanes * (1 if spans else world)
+    count = kept or wishes.lanes or wishes.lanes_per_rank * world
     if cores and count < world:
         raise ValueError(
             f"lanes={count} is fewer than the {world} ranks, so some would have nothing to read. "

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from feedline._engine import info, worker
+from feedline._engine.actors import RayCrew
 from feedline._engine.jobs import Crew, Tell
 from feedline._engine.processes import ProcessCrew
 from feedline._engine.threads import ThreadCrew
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Terms
 from feedline._plan.host import Host, Place, Settings
+from feedline._plan.meter import COORDINATOR, Meter
 from feedline._random.globals import seed_as_worker
 
 
@@ -44,7 +46,10 @@ class Resident:
         self._host: Host | None = None
         self._pass: tuple[int, int] | None = None
         lone = info.Info(0, 1, seed, brief.dataset)
-        place = self._place = Place(settings, worker=number, tell=tell, base_seed=seed)
+        meter = Meter(
+            COORDINATOR if coordinates else f"worker {number}", settings.executor != "thread"
+        )
+        place = self._place = Place(settings, meter, worker=number, tell=tell, base_seed=seed)
         place.alone = info.Acting(lone)
         identity = (
             lone
@@ -92,6 +97,8 @@ class Crews:
             size = 1 if coordinates else settings.workers
             if settings.executor == "thread":
                 self.started[role] = ThreadCrew(size, setup)
+            elif settings.executor == "ray":
+                self.started[role] = RayCrew(size, setup)
             else:
                 self.started[role] = ProcessCrew(size, setup, settings.context)
         return self.started[role]

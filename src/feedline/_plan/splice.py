@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline._pipes.cursor import Cursor, Reach, State, furthest
+from feedline._pipes.cursor import Cursor, Reach, State, furthest, resumed
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Run, Share
 from feedline._plan.lanes import CARRIED
@@ -40,7 +40,9 @@ class _Spliced(Cursor):
     def __init__(self, source: Operator, run: Run, state: State) -> None:
         terms = run.terms
         own = [(terms.rank, terms.starts, terms.stops, None)]
-        self._streams, self._reach = state or ([*(terms.carried or ()), *own], terms.starts or {})
+        self._streams, self._reach = resumed(
+            state, [*(terms.carried or ()), *own], terms.starts or {}
+        )
         self._source, self._run = source, run
         self._open()
         self.items = self._items()

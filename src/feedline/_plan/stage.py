@@ -150,6 +150,7 @@ def compute(
         if isinstance(given, Exception):
             yield unit, ([], True, Extra([], given))
             continue
+        trace.unit = start
         if whole is None:
             trace.seconds = defaultdict(float) if careful or clock.total >= clock.due else None
             if indexed and stage.fetches_whole_tasks:

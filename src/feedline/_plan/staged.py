@@ -7,7 +7,7 @@ from itertools import chain, islice
 from operator import length_hint
 from typing import Any
 
-from feedline._pipes.cursor import Cursor, Reach, State, unit_size
+from feedline._pipes.cursor import Cursor, Reach, State, resumed, unit_size
 from feedline._pipes.reading import raising, restore
 from feedline._pipes.run import Run
 from feedline._plan.host import Host
@@ -24,7 +24,7 @@ class Staged(Cursor):
     def __init__(self, stage: Stage, run: Run, state: State) -> None:
         host: Host = run.host
         self._stage, self._run = stage, Run(run.terms, host, host.trace())
-        start, at, skip, self._kept = state or (0, None, 0, None)
+        start, at, skip, self._kept = resumed(state, 0, None, 0, None)
         self.inputs = [source._open(run, at) for source in stage.inputs]
         self._before, self._emitted = (start, at), skip
         self._after: tuple[int, State] | None = None

@@ -9,7 +9,7 @@ from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from feedline._engine.jobs import Job, WorkerDied
+from feedline._engine.jobs import Crew, Job, WorkerDied
 from feedline._engine.pickling import with_traceback
 from feedline._engine.worker import Unsendable
 from feedline._pipes.cursor import Foreign
@@ -18,6 +18,7 @@ from feedline._pipes.run import Run, Terms
 from feedline._plan.crashes import Crashes, Poison, unsendable
 from feedline._plan.host import Host
 from feedline._plan.stage import Extra, Piece, Stage, Unit, compute
+from feedline._plan.tuning import dial_for
 
 if TYPE_CHECKING:
     from feedline._plan.resident import Resident
@@ -76,16 +77,21 @@ class Task:
     pieces: deque[Piece] = field(default_factory=deque)
     crashes: Crashes | None = None
 
+    def has_news(self) -> bool:
+        return self.job.done or bool(self.job.replies)
+
 
 class Tasks:
     def __init__(self, stage: Stage, run: Run, units: Iterator[Unit], skip: int, kept: Any) -> None:
         self._host: Host = run.host
         assert self._host.place.crews is not None
-        self.crew = self._host.place.crews("workers")
+        self.crew: Crew = self._host.place.crews("workers")
         self._stage, self._terms, self._units = stage, run.terms._replace(carried=None), units
         self._skip = skip
         self._kept = {worker: kept_for(worker, kept) for worker in range(self.crew.size)}
         settings = self._host.settings
+        tunes = settings.tunes and not stage.pinned and stage.stateful is None
+        self._dial = dial_for(self._host.meter, self.crew.size, tunes)
         self._depth, self._adapts = settings.prefetch or 2, settings.prefetch is None
         self._in_order = settings.in_order or not stage.final or bool(stage.chunk)
         self._rotates = stage.rotates and self._in_order
@@ -124,7 +130,8 @@ class Tasks:
 
     def fill(self, waited: float = 0.0) -> None:
         """Keep the workers busy, within the bounds on what is prefetched."""
-        size, step = self.crew.size, self._group * (self.crew.size if self._rotates else 1)
+        size = self._dial.width
+        step = self._group * (size if self._rotates else 1)
         if self._rotates and self._group == 1:
             step = 1
         depth = self._depth if self._bytes or self._delivered else min(self._depth, 2)
@@ -141,26 +148,25 @@ class Tasks:
             self._hand_out(units, worker)
             if len(units) < step:
                 self._drained = True
-                if self._stage.final:
-                    self._host.on_drained()
+                self._host.drained |= self._stage.final
 
     def _free_worker(self, depth: int) -> int | None:
         loads = [0] * self.crew.size
         for task in self._running:
             loads[task.job.worker] += not task.job.done
-        worker = loads.index(min(loads))
+        worker = loads.index(min(loads[: self._dial.width]))
         if self._stage.pinned:
             worker = self._terms.lane.part % len(loads)
         return worker if loads[worker] < depth else None
 
     def _hand_out(self, units: list[Unit], worker: int | None) -> None:
         if not self._pending and not self._delivered and units:
-            self.crew.launch(range(self.crew.size))
+            self.crew.launch(range(self._dial.width))
         shares: dict[int, list[Unit]] = {}
         for unit in units:
             if not isinstance(unit[2], Exception):
                 shares.setdefault(
-                    unit[0] % self.crew.size if worker is None else worker, []
+                    unit[0] % self._dial.width if worker is None else worker, []
                 ).append(unit)
         owners: dict[int, Task] = {}
         for number, share in shares.items():
@@ -183,39 +189,31 @@ class Tasks:
     def _first_ready(self) -> int:
         def ready() -> list[int]:
             tasks = enumerate(task for _, task in self._pending)
-            return [
-                i
-                for i, task in tasks
-                if not task or task.pieces or task.job.replies or task.job.done
-            ]
+            return [index for index, task in tasks if not task or task.pieces or task.has_news()]
 
         self.crew.pump(0)
         head = self._pending[0][1]
-        self._host.wait(self.crew, head.job.worker if head else 0, ready, self._meanwhile)
+        self._host.wait(self.crew, head.job.worker if head else 0, ready, self.fill)
         return ready()[0]
 
     def _next_piece(self, task: Task) -> Piece:
         while not task.pieces:
-            job = task.job
-            if not job.replies and not job.done:
+            if not task.has_news():
                 self.crew.pump(0)
-            if not job.replies and not job.done:
+            if not task.has_news():
                 self._regroup()
-                self._host.wait(self.crew, job.worker, _has_news(task), self._meanwhile)
+                self._host.wait(self.crew, task.job.worker, task.has_news, self.fill)
             if task.job.replies:
                 self._absorb(task)
             elif task.job.done:
                 self._recover(task)
         return task.pieces.popleft()
 
-    def _meanwhile(self, waited: float) -> None:
-        self.fill(waited)
-
     def _regroup(self) -> None:
-        """Workers are the bottleneck, so spend less on messages. Growth is slow, to stay bounded."""
+        """Workers are the bottleneck, so spend less on messages. Slow growth bounds read-ahead."""
         if self._seconds and (self._adapts or not self._stage.rotates) and self._in_order:
             best = min(_TASK_SECONDS / self._seconds, _TASK_BYTES / (self._bytes or 1))
-            earned = self._delivered // (4 * self.crew.size)
+            earned = self._delivered // (4 * self._dial.width)
             self._group = 1 if self._stage.chunk else max(1, int(min(best, earned)))
 
     def _absorb(self, task: Task) -> None:
@@ -224,6 +222,8 @@ class Tasks:
         if self._stage.chunk:
             self.crew.grant(job)
         self._host.meter.add(report)
+        if self._dial.tunes:
+            self._dial.worked(seconds, self._host.meter.blocked)
         for outputs, last, extra in pieces:
             task.received = 0 if last else task.received + len(outputs)
             if last:
@@ -254,7 +254,3 @@ class Tasks:
                 lost.crashes = lost.crashes or Crashes(self._stage._label, self._terms.skip)
                 poison = lost.crashes.after(lost.job, error, running=lost is task)
                 lost.job = self._start(worker, lost.units, lost.received, poison, lost.kept)
-
-
-def _has_news(task: Task) -> Any:
-    return lambda: task.job.replies or task.job.done

@@ -19,6 +19,7 @@ import torch
 
 _TWISTER_BYTES = 625 * 4
 _python: Any = random.seed.__self__  # type: ignore[attr-defined]
+_numpy: Any = np.random
 _torch = torch.default_generator
 _spare_twister = np.random.MT19937(0)
 
@@ -58,7 +59,7 @@ def _numpy_twister(bits: Any) -> memoryview | None:
 def take() -> Globals:
     """Read the generators, which must be `put` or `seed`ed before their next use."""
     python = _python_bytes() if _python_twister is None else _python_twister.tobytes()
-    twister = _numpy_twister(np.random.get_bit_generator())
+    twister = _numpy_twister(_numpy.get_bit_generator())
     numpy: Any
     if twister is None:
         numpy = np.random.get_state(legacy=False)
@@ -85,7 +86,7 @@ def put(states: Globals) -> None:
 
 def _put_numpy(state: tuple[bytes, float | None] | dict[str, Any]) -> None:
     if isinstance(state, dict):
-        np.random.set_bit_generator(getattr(np.random, state["bit_generator"])())
+        _numpy.set_bit_generator(getattr(np.random, state["bit_generator"])())
         np.random.set_state(state)
         return
     words, normal = state
@@ -98,10 +99,10 @@ def _put_numpy(state: tuple[bytes, float | None] | dict[str, Any]) -> None:
 
 def _use_twister() -> memoryview:
     """Make sure that NumPy runs on a twister, with no normal draw in store."""
-    bits = np.random.get_bit_generator()
+    bits = _numpy.get_bit_generator()
     if type(bits) is not np.random.MT19937:
         bits = _spare_twister
-    np.random.set_bit_generator(bits)
+    _numpy.set_bit_generator(bits)
     twister = _numpy_twister(bits)
     assert twister is not None
     return twister
@@ -134,7 +135,7 @@ def seed_as_worker(base_seed: int, worker: int) -> None:
 def torch_place() -> list[int]:
     """Which block of words torch's generator is drawing from, and how many it has drawn."""
     state = _torch.get_state().numpy()
-    return [zlib.crc32(state[24 : 24 + 624 * 8]), int(state[16:24].view(np.int64)[0])]
+    return [zlib.crc32(state[24 : 24 + 624 * 8].data), int(state[16:24].view(np.int64)[0])]
 
 
 def moved(before: Globals, after: Globals) -> list[str]:

@@ -42,7 +42,7 @@ def _feistel(values: Indices, size: int, seed: int) -> Indices:
         column ^= _scramble(row, column_key) >> np.uint32(32 - bits)
         row += _scramble(column, row_key) >> np.uint32(1)
         row -= row // rows * rows  # NumPy vectorises division by a constant, but not `%`.
-    return row.astype(np.int64) << bits | column
+    return np.asarray(row.astype(np.int64) << bits | column)
 
 
 def _scramble(words: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:

@@ -34,7 +34,7 @@ class WeightedRandomSampler(data.WeightedRandomSampler):
         else:  # Each index waits a time that falls with its weight, and the first come.
             waits = torch.empty_like(weights).exponential_(generator=generator) / weights
             indices = waits.topk(count, largest=False).indices
-        for block in indices.split(2**16):
+        for block in torch.split(indices, 2**16):
             yield from block.tolist()
 
 

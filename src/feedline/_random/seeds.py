@@ -21,10 +21,12 @@ def derive(*key: int) -> int:
 
 def noise(seed: int, start: int, stop: int) -> NDArray[np.uint64]:
     """Part of an endless sequence of random words (SplitMix64), at any offset."""
+    words: NDArray[np.uint64]
     words = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(_STEP) + np.uint64(seed)
     words = (words ^ words >> np.uint64(30)) * np.uint64(_FIRST)
     words = (words ^ words >> np.uint64(27)) * np.uint64(_SECOND)
-    return words ^ words >> np.uint64(31)
+    words ^= words >> np.uint64(31)
+    return words
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -1,0 +1,203 @@
+"""Draws are fresh without ritual, and do not depend on the workers."""
+
+import itertools
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from samples import Calls, draws, epoch, flat
+
+import feedline as fl
+from feedline._random import globals as global_generators
+from feedline._random.permutation import permute
+
+MODULE_RNG = np.random.default_rng(0)
+
+
+class Owner(Calls):
+    def __init__(self):
+        super().__init__(12)
+        self.python, self.legacy = random.Random(0), np.random.RandomState(0)
+        self.nested = {"noise": [torch.Generator().manual_seed(0)]}
+
+    def __getitem__(self, index):
+        noise = torch.rand((), generator=self.nested["noise"][0], dtype=torch.float64).item()
+        return self.python.random(), self.legacy.rand(), noise, MODULE_RNG.random()
+
+
+def values(loader):
+    return [value for batch in loader for column in batch[-3:] for value in column.tolist()]
+
+
+def global_states():
+    numpy = np.random.get_state()
+    return random.getstate(), numpy[1].tolist(), numpy[2:], torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("make", [lambda: Calls(12, draws), Owner], ids=["global", "owned"])
+@pytest.mark.parametrize("seed", [None, 7])
+def test_draws_never_repeat_and_are_equal_on_any_workers(make, seed):
+    def run(workers):
+        torch.manual_seed(0)
+        loader = fl.DataLoader(make(), 2, shuffle=True, num_workers=workers, seed=seed)
+        return values(loader) + values(loader)
+
+    inline = run(0)
+    assert len(set(inline)) == len(inline)
+    assert run(1) == run(3) == inline
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"persistent_workers": True}, {"seeding": "worker"}, {"executor": "thread"}],
+    ids=str,
+)
+def test_owned_generators_are_fresh_in_every_mode(options):
+    loader = fl.DataLoader(Owner(), 2, num_workers=2, **options)
+    drawn = values(loader) + values(loader)
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_worker_init_fn_cannot_freeze_the_draws():
+    loader = fl.DataLoader(Calls(8, draws), num_workers=2, worker_init_fn=np.random.seed)
+    assert not set(values(loader)) & set(values(loader))
+
+
+def test_a_generator_made_on_first_use_is_found():
+    class Late(Calls):
+        rng = None
+
+        def __getitem__(self, index):
+            self.rng = self.rng or random.Random(0)
+            return self.rng.getrandbits(60)
+
+    assert len(set(flat(fl.DataLoader(Late(12), num_workers=2))[2:])) == 10
+
+
+def test_generators_seeded_alike_stay_alike():
+    image, mask = random.Random(1), random.Random(1)
+    dataset = Calls(4, lambda _: (image.random(), mask.random()))
+    assert all(left == right for left, right in fl.DataLoader(dataset, num_workers=2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_seeded_loader_leaves_every_generator_alone(workers):
+    random.gauss(0, 1), np.random.randn()  # Both now hold a second normal draw.
+    owner, before = Owner(), global_states()
+    own = owner.python.getstate()
+    sampler = fl.WeightedRandomSampler([1] * 12, 12)
+    list(fl.DataLoader(Calls(12, draws), 3, sampler=sampler, seed=0, num_workers=workers))
+    list(fl.DataLoader(owner, 3, shuffle=True, seed=0, num_workers=workers))
+    list(fl.DataLoader(fl.pipe(lambda: map(draws, range(5))), seed=0, num_workers=workers))
+    assert (global_states(), owner.python.getstate()) == (before, own)
+
+
+def test_the_trainers_own_numpy_generator_is_put_back():
+    states = global_generators.peek()
+    try:
+        np.random.set_bit_generator(np.random.PCG64(3))
+        list(fl.DataLoader(Calls(2, draws), seed=0))
+        assert np.random.rand() == np.random.RandomState(np.random.PCG64(3)).rand()
+    finally:
+        global_generators.put(states)
+
+
+def test_epochs_advance_and_a_fresh_run_repeats_them():
+    def loader(seed=0):
+        return fl.DataLoader(range(50), 10, shuffle=True, seed=seed)
+
+    first, second, third = loader(), loader(), loader()
+    orders = [flat(first), flat(first)]
+    assert orders[0] != orders[1]
+    assert [flat(second), flat(second)] == orders
+    third.set_epoch(1)
+    assert flat(third) == orders[1] != flat(loader(seed=1))
+
+
+def test_a_distributed_sampler_advances_unless_the_program_sets_it():
+    def order(number):
+        sampler = torch.utils.data.DistributedSampler(range(20), 2, 0)
+        sampler.set_epoch(number)
+        return list(sampler)
+
+    sampler = torch.utils.data.DistributedSampler(range(20), 2, 0)
+    loader = fl.DataLoader(range(20), 4, sampler=sampler)
+    assert [flat(loader) for _ in range(3)] == [order(0), order(1), order(2)]
+    for number in (2, 2, 7):
+        sampler.set_epoch(number)
+        assert flat(loader) == order(number)
+    batches = iter(loader)
+    sampler.set_epoch(0)
+    assert flat(batches) == order(0)
+
+
+class Dated(Calls):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("who", ["nobody", "dataset", "loader"])
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: fl.Subset(d, range(6)), fl.pipe])
+def test_the_epoch_reaches_persistent_workers(who, wrap):
+    dataset = Dated(6)
+    loader = fl.DataLoader(wrap(dataset), 2, num_workers=2, persistent_workers=True, seed=0)
+    for number in (0, 1, 2) if who == "nobody" else (0, 5, 1):
+        if who != "nobody":
+            (dataset if who == "dataset" else loader).set_epoch(number)
+        assert flat(loader) == [number] * 6
+
+
+def test_rng_is_keyed_to_the_sample():
+    def noise(pipe, size):
+        noisy = pipe.map(lambda x, rng: (x, rng.random()), rng=True).batch(size)
+        return [tuple(row) for batch in fl.DataLoader(noisy, seed=0) for row in batch]
+
+    plain = noise(fl.pipe(range(40)).shuffle(), 3)
+    assert plain == noise(fl.pipe(range(40)).shuffle(), 7)
+    assert len({draw for _, draw in plain}) == 40
+    for repeating in (fl.pipe(range(200)).repeat(3), fl.pipe(range(200)).cycle(3)):
+        assert len(set(noise(repeating, 2))) == 600
+
+
+def test_weighted_sampling_past_two_to_the_24():
+    weights = torch.zeros(2**24 + 10, dtype=torch.float64)
+    weights[-2:] = torch.tensor([1.0, 3.0])
+    generator = torch.Generator().manual_seed(0)
+    counts = Counter(fl.WeightedRandomSampler(weights, 4000, generator=generator))
+    assert counts.keys() == {2**24 + 8, 2**24 + 9}
+    assert counts[2**24 + 9] == pytest.approx(3000, abs=120)
+    assert set(fl.WeightedRandomSampler(weights, 2, replacement=False)) == counts.keys()
+
+
+def test_ten_billion_indices_shuffle_at_once():
+    (batch,) = epoch(itertools.islice(fl.DataLoader(range(10**10), 64, True, seed=0), 1))
+    assert len(set(batch[1])) == 64
+    assert max(batch[1]) > 5 * 10**9
+
+
+@pytest.mark.parametrize("size", [1, 2, 1000, 2**14 + 1, 70_001])
+def test_a_permutation_is_a_bijection(size):
+    assert np.array_equal(np.sort(permute(np.arange(size), size, 3)), np.arange(size))
+
+
+def chi_square(counts):
+    counts = np.asarray(counts)
+    return ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+
+
+def test_permutations_are_uniform():
+    orders = Counter(tuple(permute(np.arange(4), 4, seed * 7919)) for seed in range(4800))
+    assert len(orders) == 24
+    assert chi_square(list(orders.values())) < 50  # 23 degrees of freedom
+    positions = np.arange(0, 10**9, 2500)
+    cells = positions // 10**8 * 10 + permute(positions, 10**9, 1) // 10**8
+    assert chi_square(np.bincount(cells)) < 140  # 90 degrees of freedom
+    first = permute(np.arange(200_000), 10**9, 1) // 10**8
+    assert chi_square(np.bincount(first[:-1] * 10 + first[1:])) < 160

@@ -1,0 +1,120 @@
+"""Workers start under every method, with anything that a notebook defines."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from samples import Calls, flat
+
+import feedline as fl
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_local_code_and_large_arrays_reach_the_workers(method, tmp_path):
+    @dataclass
+    class Result:
+        values: list
+
+    np.save(tmp_path / "rows.npy", np.arange(8))
+    calls = multiprocessing.get_context(method).Value("i", 0)
+
+    class Local(torch.utils.data.Dataset):
+        def __init__(self):
+            self.array, self.tensor = np.arange(2**20), torch.arange(2**20)
+            self.mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+            self.shared = torch.zeros(1).share_memory_()
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            with calls.get_lock():
+                calls.value += 1
+            self.shared[0] = 1
+            total = self.array[index] + self.tensor[index].item() + self.mapped[index]
+            return int(total), torch.rand(()).item()
+
+    def loader(**options):
+        return fl.DataLoader(dataset, 3, collate_fn=lambda rows: Result(rows), seed=0, **options)
+
+    dataset = Local()
+    batches = iter(loader(num_workers=2, multiprocessing_context=method))
+    first = [next(batches), next(batches)]
+    files = [
+        {os.stat(f"/proc/{child.pid}/map_files/{area.addr}").st_ino for area in shipped(child)}
+        for child in multiprocessing.active_children()
+    ]
+    assert len(files) == 2
+    assert files[0] == files[1] != set()
+    assert [*first, *batches, calls.value, dataset.shared.item()] == [*loader(), 8, 1]
+
+
+def shipped(child):
+    areas = psutil.Process(child.pid).memory_maps(grouped=False)
+    return [area for area in areas if "memfd:feedline" in area.path and area.size >= 2**24]
+
+
+def test_an_attribute_that_cannot_travel_is_named():
+    dataset = Calls(3)
+    dataset.tools = {"lock": threading.Lock()}
+    with pytest.raises(TypeError, match=r"Calls\.tools\['lock'\] cannot be sent"):
+        iter(fl.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    assert not multiprocessing.active_children()
+
+
+INTERACTIVE = """
+import feedline as fl
+class Squares:
+    __len__ = lambda self: 6
+    def __getitem__(self, index): return Box(index * index)
+
+class Box:
+    def __init__(self, value): self.value = value
+
+pipe = fl.pipe(Squares()).filter(lambda box: box.value % 2 == 0).batch(2)
+batches = list(fl.DataLoader(pipe, num_workers=2, multiprocessing_context="spawn"))
+print([[box.value for box in batch if type(box) is Box] for batch in batches])
+"""
+
+
+def test_classes_from_an_interactive_interpreter_travel_under_spawn():
+    done = subprocess.run([sys.executable, "-i"], input=INTERACTIVE, capture_output=True, text=True)
+    assert done.stdout.strip() == "[[0, 4], [16]]", done.stderr
+
+
+@pytest.mark.parametrize("parallelism", [None, "true"])
+def test_a_tokenizer_used_in_the_parent_neither_hangs_nor_warns(parallelism, monkeypatch, capfd):
+    from tokenizers import Tokenizer, models
+
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    if parallelism:
+        monkeypatch.setenv("TOKENIZERS_PARALLELISM", parallelism)
+    tokenizer = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    tokenizer.encode_batch(["a"] * 500)
+    dataset = Calls(4, lambda _: len(tokenizer.encode_batch(["a"] * 500)))
+    assert flat(fl.DataLoader(dataset, num_workers=2, timeout=30)) == [500] * 4
+    assert not capfd.readouterr().err
+    assert os.environ.get("TOKENIZERS_PARALLELISM") == parallelism
+
+
+def test_workers_keep_their_cores_and_start_no_thread_pools():
+    import cv2
+
+    def busy(_):
+        np.ones((300, 300)) @ np.ones((300, 300))
+        torch.ones(300, 300) @ torch.ones(300, 300)
+        cv2.GaussianBlur(np.zeros((900, 900), np.uint8), (9, 9), 0)
+        return psutil.Process().num_threads(), len(os.sched_getaffinity(0))
+
+    busy(0)
+    before = torch.get_num_threads(), cv2.getNumThreads()
+    reports = list(fl.DataLoader(Calls(2, busy), None, num_workers=2, timeout=30))
+    assert reports == [[1, len(os.sched_getaffinity(0))]] * 2
+    assert (torch.get_num_threads(), cv2.getNumThreads()) == before

@@ -1,0 +1,169 @@
+"""Batches arrive whole, stay the user's, and cost no descriptor or named resource."""
+
+import gc
+import os
+import resource
+import zipfile
+import zlib
+from collections import namedtuple
+
+import h5py
+import numpy as np
+import psutil
+import pytest
+import torch
+from samples import FORK, Calls, Counter, eventually, flat
+from torchvision import tv_tensors
+
+import feedline as fl
+from feedline._engine import slabs
+from feedline._plan import tasks
+
+
+def filled(index, size=40_000):
+    return torch.full((size,), index), index
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("collate_fn", [None, torch.stack], ids=["ours", "custom"])
+def test_every_kind_of_view_outlives_later_batches(workers, collate_fn):
+    views = [lambda x: x, torch.Tensor.detach, lambda x: x[0, 5:], lambda x: x.numpy()[1], memory]
+    dataset = Calls(200, lambda index: filled(index // 2)[0])
+    loader = fl.DataLoader(dataset, 2, num_workers=workers, collate_fn=collate_fn)
+    kept = [views[number % 5](batch) for number, batch in enumerate(loader)]
+    assert all((np.asarray(view) == number).all() for number, view in enumerate(kept))
+
+
+def memory(tensor):
+    return memoryview(tensor.numpy())
+
+
+def test_memory_is_recycled():
+    loader = fl.DataLoader(Calls(200, filled), 8, num_workers=1, prefetch_factor=2)
+    assert len({batch.data_ptr() for batch, _ in loader}) <= 6
+
+
+def test_ten_thousand_kept_batches_hold_no_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = psutil.Process().num_fds()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before + 40, limits[1]))
+    try:
+        dataset = Calls(10_000, lambda i: filled(i, 20_000 if i % 10 == 0 else 4))
+        kept = list(fl.DataLoader(dataset, num_workers=2))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert psutil.Process().num_fds() <= before
+    assert all(batch[0, -1] == label == number for number, (batch, label) in enumerate(kept))
+
+
+def test_a_child_forked_later_sees_no_overwrite():
+    batches = iter(fl.DataLoader(Calls(60, filled), num_workers=1))
+    held, done = [next(batches)[0]], FORK.Event()
+    child = FORK.Process(target=lambda: (done.wait(), os._exit(int(held[0].numpy().any()))))
+    child.start()
+    held.clear()
+    for _ in batches:
+        pass
+    done.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("collate_fn", [None, lambda rows: torch.utils.data.default_collate(rows)])
+def test_large_batches_use_no_named_shared_memory(collate_fn, monkeypatch):
+    def full(*_, **__):
+        raise RuntimeError("No space left on device")
+
+    for name in ("_new_shared", "_new_using_fd_cpu", "_share_fd_cpu_"):
+        monkeypatch.setattr(torch.UntypedStorage, name, full)
+    dataset = Calls(8, lambda index: filled(index, 3_200_000)[0])
+    loader = fl.DataLoader(dataset, 4, num_workers=2, collate_fn=collate_fn)
+    assert flat(batch[:, -1] for batch in loader) == list(range(8))
+
+
+def test_without_memfd_batches_go_through_the_socket(monkeypatch):
+    monkeypatch.setattr(slabs, "CAN_SHARE", False)
+    batches = list(fl.DataLoader(Calls(12, filled), 3, num_workers=2))
+    assert flat(batch[:, -1] for batch, _ in batches) == list(range(12))
+    batches[0][0].add_(1)
+
+
+def test_odd_values_arrive_as_they_left():
+    Local = namedtuple("Local", "value")
+    frozen = np.arange(50_000)
+    frozen.flags.writeable = False
+    values = {
+        "bfloat16": torch.arange(70_000).bfloat16(),
+        "channels_last": torch.rand(2, 3, 99, 99).contiguous(memory_format=torch.channels_last),
+        "row": torch.rand(5000, 50)[7],
+        "expanded": torch.tensor(2.0).expand(3, 2),
+        "scalar": torch.tensor(3, dtype=torch.bfloat16),
+        "empty": torch.zeros(0, 4),
+        "conjugate": torch.tensor([1j]).conj(),
+        "grad": torch.ones(2, requires_grad=True),
+        "sparse": torch.eye(3).to_sparse(),
+        "boxes": tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="XYXY", canvas_size=(4, 4)),
+        "frozen": frozen,
+        "strided": np.arange(90_000)[::3],
+        "text": np.array(["a", "bc"]),
+        "local": Local(1),
+        "bytes": bytes(300_000),
+    }
+    (got,) = fl.DataLoader([values], None, num_workers=1, collate_fn=lambda sample: sample)
+    for name, value in values.items():
+        assert type(got[name]) is type(value), name
+        if isinstance(value, torch.Tensor):
+            torch.testing.assert_close(got[name], value, rtol=0, atol=0)
+        else:
+            assert np.array_equal(got[name], value), name
+    assert got["channels_last"].is_contiguous(memory_format=torch.channels_last)
+    assert got["row"].untyped_storage().nbytes() == 200
+    assert (got["grad"].requires_grad, got["boxes"].canvas_size) == (True, (4, 4))
+    assert got["frozen"].flags.writeable
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, fl.pipe], ids=["dataset", "pipe"])
+def test_prefetch_is_bounded_in_bytes(wrap, monkeypatch):
+    monkeypatch.setattr(tasks, "PREFETCH_BYTES", 2**20)
+    loads = Counter()
+    dataset = Calls(500, lambda index: filled(loads(index), 2**16))
+    batches = iter(fl.DataLoader(wrap(dataset), num_workers=2, prefetch_factor=100))
+    for _ in range(3):
+        next(batches)
+    assert not eventually(lambda: loads.count > 10, seconds=0.3)
+
+
+def test_prefetch_factor_bounds_the_batches_in_flight():
+    loads = Counter()
+    batches = iter(fl.DataLoader(Calls(5000, loads), 2, num_workers=2, prefetch_factor=3))
+    for _ in range(1000):
+        next(batches)
+    assert eventually(lambda: loads.count == 2 * (1000 + 6))
+    assert not eventually(lambda: loads.count > 2 * (1000 + 6), seconds=0.2)
+
+
+def test_workers_do_not_copy_a_packed_list():
+    paths = fl.PackedList(f"/data/train/{number:060d}.JPEG" for number in range(500_000))
+
+    def own_memory(index):
+        length = sum(len(paths[i]) for i in range(index, len(paths), 20))
+        return length, psutil.Process().memory_full_info().uss
+
+    gc.collect()
+    sizes = [size for _, size in fl.DataLoader(Calls(4, own_memory), None, num_workers=4)]
+    assert max(sizes) < 25 * 2**20  # The list holds 42 MB.
+
+
+def test_each_worker_has_its_own_file_offsets(tmp_path):
+    blobs = [os.urandom(3000) for _ in range(600)]
+    with (
+        zipfile.ZipFile(tmp_path / "a.zip", "w") as archive,
+        h5py.File(tmp_path / "a.h5", "w") as h5,
+    ):
+        for number, blob in enumerate(blobs):
+            archive.writestr(str(number), blob)
+        h5["labels"] = np.arange(600)
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive, h5py.File(tmp_path / "a.h5") as h5:
+        dataset = Calls(600, lambda i: (zlib.crc32(archive.read(str(i))), h5["labels"][i]))
+        for sums, labels in fl.DataLoader(dataset, 5, shuffle=True, num_workers=4):
+            assert sums.tolist() == [zlib.crc32(blobs[label]) for label in labels]
