@@ -3,6 +3,7 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from resuming import check_resumes, run_ranks
 
 import feedline as fl
 from feedline.datapipes.iter import DataFrameMaker, IterableWrapper, ParquetDataFrameLoader
@@ -57,3 +58,36 @@ def test_each_row_group_becomes_a_frame(tmp_path):
         list(paths.load_parquet_as_df(columns=["value"]))
     with pytest.raises(TypeError, match="valid length"):
         len(paths.load_parquet_as_df())
+
+
+@pytest.fixture(params=["dataframe", "load_parquet_as_df"])
+def batches(request, tmp_path):
+    """Makes a pipe of 60 values, in frames of 10 that are cut into batches of 4."""
+    paths = [str(tmp_path / f"{part}.parquet") for part in range(3)]
+    for part, path in enumerate(paths):
+        pq.write_table(pa.table({"values": range(20 * part, 20 * part + 20)}), path, 10)
+    if request.param == "dataframe":
+        return lambda: fl.read_parquet(paths).dataframe(10).rebatch(4)
+    return lambda: fl.pipe(paths).load_parquet_as_df().rebatch(4)
+
+
+def values(frame):
+    return frame["values"].to_pylist()
+
+
+def test_frames_cut_into_batches_resume_at_every_step(batches):
+    assert check_resumes(batches, view=values) == [[*range(at, at + 4)] for at in range(0, 60, 4)]
+
+
+def test_ranks_share_frames_and_resume_on_another_number(batches):
+    before, state = run_ranks(batches, 3, steps=1)
+    after, _ = run_ranks(batches, 2, state)
+    seen = [value for rank in (*before, *after) for frame in rank for value in values(frame)]
+    assert sorted(seen) == list(range(60))
+
+
+def test_padding_rows_of_a_frame_are_marked():
+    frames = fl.pipe([(i,) for i in range(7)]).dataframe(4, VALUES)
+    ranks = [fl.DataLoader(frames, shard=(rank, 2)) for rank in range(2)]
+    real = [value for rank in ranks for frame in rank for value in values(frame[: fl.valid(frame)])]
+    assert sorted(real) == list(range(7))

@@ -11,6 +11,7 @@ from tabular import write
 import feedline as fl
 from feedline._pipes.column_forms import column_form
 from feedline._sources.line_stores import LocalStore
+from feedline._sources.spans import part_of, starts_of
 
 
 @pytest.mark.parametrize("strip", [str.strip, str.lstrip, str.rstrip])
@@ -81,3 +82,12 @@ def test_arrays_are_gathered_into_the_batches_of_their_rows(tmp_path, kinds):
     stacked = list(rows.set_seed(1).map(dict).batch(3).collate())
     torch.testing.assert_close(gathered, stacked, rtol=0, atol=0)
     assert [list(batch) for batch in gathered] == [["x", "y", "z"]] * 7
+
+
+@pytest.mark.parametrize("most", [2, 40, 10**12])
+def test_many_indices_find_their_parts(most):
+    rng = np.random.default_rng(0)
+    starts = starts_of(rng.integers(most, size=50) * rng.integers(2, size=50))
+    indices = np.append(rng.integers(starts[-1], size=2000), starts[starts < starts[-1]])
+    parts = part_of(starts, indices)
+    assert ((starts[parts] <= indices) & (indices < starts[parts + 1])).all()

@@ -118,3 +118,14 @@ def test_batches_that_are_made_together_resume_one_by_one(tmp_path):
         before, state = run_ranks(pipe, 3, steps=1)
         after, _ = run_ranks(pipe, 2, state)
         assert sorted(flat(*before, *after)) == list(range(ROWS))
+
+
+def test_a_cycle_of_columns_gives_the_batches_of_its_rows(tmp_path):
+    path = write(tmp_path / "a.parquet", content("parquet", range(ROWS)))
+    rows = fl.read_parquet(path).shuffle().cycle(3).batch(8)
+    by_column, by_row = (
+        flat(fl.DataLoader(batches, seed=0))
+        for batches in (rows.collate(), rows.collate(lambda batch: fl.default_collate(batch)))
+    )
+    assert by_column == by_row
+    assert by_row[:ROWS] != by_row[ROWS : 2 * ROWS]

@@ -146,6 +146,8 @@ def _field_lengths(batch: Any) -> Iterator[int]:
             yield len(batch)
         for value in batch:
             yield from _field_lengths(value)
+    elif hasattr(type(batch), "to_pylist"):  # A frame, a column or Arrow data.
+        yield len(batch)
     else:
         for name in field_names(batch) or ():
             yield from _field_lengths(getattr(batch, name))

@@ -14,10 +14,11 @@ from feedline._sources.line_index import LineIndex
 from feedline._sources.line_stores import LocalStore, RemoteStore
 from feedline._sources.per_process import PerProcess
 from feedline._sources.records import BadRecord, Chunk, Format, Notes, Parser, place
-from feedline._sources.spans import grouped, part_of, starts_of, ungrouping
+from feedline._sources.spans import grouped, is_run, part_of, starts_of, ungrouping
 from feedline._sources.storage import map_files
 
 _STREAM_ROWS = 1024
+_FEW = 1024
 
 
 def line_source(files: Sequence[File], form: Format) -> Rows | Shards:
@@ -86,8 +87,9 @@ class LineRows(Rows):
         if not len(indices):
             return None
         parsed = self._parsed.get()
-        # Parsing everything costs no more than this process has spent on parsing already.
-        if parsed.count >= len(self) and not parsed.tried:
+        # Parsing everything is over at once, or costs no more than parsing has cost so far.
+        small = len(self) * self.row_bytes <= blocks.WINDOW // 8 and not is_run(indices)
+        if not parsed.tried and (parsed.count >= len(self) or (small and len(indices) > _FEW)):
             parsed.tried = True
             parsed.rows = self._parse_all()
         if parsed.rows is not None:

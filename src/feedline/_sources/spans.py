@@ -17,7 +17,15 @@ def starts_of(counts: Iterable[int] | NDArray[Any]) -> Indices:
 
 def part_of(starts: Indices, indices: Indices) -> Indices:
     """The part that holds each index. Empty parts hold none."""
-    return starts.searchsorted(indices, "right") - 1
+    if indices.size < max(1024, 8 * len(starts)):
+        return starts.searchsorted(indices, "right") - 1
+    # A search in random order mispredicts each branch. A coarse table is right for most indices.
+    shift = int(starts[-1] // (8 * len(starts))).bit_length()
+    table = starts.searchsorted(np.arange(0, starts[-1], 1 << shift), "right") - 1
+    parts: Indices = table[indices >> shift]
+    later = np.flatnonzero(starts[1:][parts] <= indices)
+    parts[later] = starts.searchsorted(indices[later], "right") - 1
+    return parts
 
 
 def grouped(keys: NDArray[Any]) -> Iterator[tuple[int, Indices]]:
