@@ -129,6 +129,14 @@ def test_a_stream_is_replayed_only_after_a_whole_pass(load):
     assert (sorted(first), len(pipe), load.count) == (list(range(30)), 30, 33)
 
 
+def test_abandoned_passes_do_not_use_up_the_budget(load):
+    pipe = stream(8).map(load).in_memory_cache(size=1)
+    for _ in range(3):
+        ids(itertools.islice(pipe, 5))
+    assert ids(pipe) == ids(pipe) == list(range(8))
+    assert load.count == 3 * 5 + 8
+
+
 def test_a_stream_over_the_budget_loses_nothing(load):
     pipe = stream(30).map(load).in_memory_cache(size=1)
     with pytest.warns(UserWarning, match="Raise size"):

@@ -11,6 +11,9 @@ import feedline as fl
 from feedline.datapipes.iter import Concater, SampleMultiplexer, Sampler
 from feedline.datapipes.map import SequenceWrapper
 
+# `list` asks for a length, which `header` warns about.
+pytestmark = pytest.mark.filterwarnings("ignore:The length of this Header")
+
 
 def indexed(count, start=0):
     return fl.pipe(range(start, start + count))
@@ -87,7 +90,7 @@ RANDOM = {
 @either
 @pytest.mark.parametrize("name", FIXED)
 def test_operator_resumes_and_equals_plain_iteration(name, source):
-    batches = check_resumes(partial(FIXED[name], source))
+    batches = check_resumes(partial(FIXED[name], source), workers=2 * (source is streamed))
     assert batches == plain([fl.default_convert(item) for item in iter(FIXED[name](source))])
 
 

@@ -83,6 +83,14 @@ def test_rebatch_takes_kept_lists_for_rows():
     assert [int(boxes[0, 0]) for boxes in batch["boxes"]] == [0, 1, 2, 3]
 
 
+def test_rebatch_takes_lists_that_are_added_after_collation_for_rows():
+    batches = fl.pipe([{"text": text} for text in ("ab", "cd")]).batch(2).collate()
+    assert list(batches.map(lambda texts: list(map(list, texts)), "text").rebatch(1)) == [
+        {"text": [["a", "b"]]},
+        {"text": [["c", "d"]]},
+    ]
+
+
 def test_rebatch_takes_the_batches_of_another_loader():
     loader = torch.utils.data.DataLoader([(torch.ones(3), i) for i in range(6)], batch_size=2)
     assert [y.tolist() for _, y in fl.pipe(loader).rebatch(4)] == [[0, 1, 2, 3], [4, 5]]

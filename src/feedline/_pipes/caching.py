@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import warnings
 import zlib
@@ -152,7 +153,6 @@ class _Recording(Cursor):
         self._cache, self._run, self._passes = cache, _timeless(run), run.terms.passes
         self._position: int
         self._position, at = state or (0, None)
-        self._tracks = cache._private and run.host is not None
         self._reach: Reach = {}
         whole = not (self._run.terms.starts or self._run.terms.stops is not None)
         #: Whether the input is where this cursor is.
@@ -162,7 +162,12 @@ class _Recording(Cursor):
         else:
             self.inputs = (cache.inputs[0]._open(self._run, at),)
             self._in_step = at is not None or not self._position
-            self.items = self._read(record=whole and at is None)
+            items, shelf = self.inputs[0].items, cache._shelf(self._run)
+            if whole and at is None:
+                items = _kept(
+                    self.inputs[0], cache._store, shelf, bool(cache._private and run.host)
+                )
+            self.items = items if run.host is None else self._counted(items)
 
     def state(self) -> State:
         return self._position, self.inputs[0].state() if self._in_step else None
@@ -180,27 +185,38 @@ class _Recording(Cursor):
             self._position = position + 1
             yield item
 
-    def _read(self, record: bool) -> Iterator[Any]:
-        items = self._kept() if record else self.inputs[0].items
+    def _counted(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in islice(items, 0 if self._in_step else self._position, None):
             self._position, self._in_step = self._position + 1, True
             yield item
 
-    def _kept(self) -> Iterator[Any]:
-        # A space of its own, so that a pass that is abandoned or concurrent cannot mix with it.
-        source, store, space, count = self.inputs[0], self._cache._store, secrets.randbits(62), 0
-        fits = True
-        for count, item in enumerate(source.items, 1):
-            if fits and not store.put(
-                space, count - 1, (item, (self._tracks and source.reach()) or {})
-            ):
-                fits = False
-                warnings.warn(
-                    "in_memory_cache() cannot keep this stream, which is over its budget or has an "
-                    "item that cannot be pickled, so each pass will compute it. Raise size, or "
-                    "cache an indexed pipe, of which a part can be kept.",
-                    stacklevel=2,
-                )
+
+def _kept(source: Cursor, store: Store, shelf: int, tracks: bool) -> Iterator[Any]:
+    """The items of a stream, recorded as they pass."""
+    # A space of its own, so that a pass that is abandoned or concurrent cannot mix with it.
+    space = secrets.randbits(62)
+    #: The items so far that lie side by side, and are of no use unless the pass is whole.
+    spent, count, process = range(0), 0, os.getpid()
+    try:
+        for item in source.items:
+            span = store.put(space, count, (item, source.reach() if tracks else {}))
+            if span is None:
+                break
+            spent = range(spent.start if spent.stop == span.start else span.start, span.stop)
+            count += 1
             yield item
-        if fits:
-            store.put(self._cache._shelf(self._run), 0, (space, count))
+        else:
+            if store.put(shelf, 0, (space, count)):
+                spent = range(0)
+            return
+    finally:
+        if spent and process == os.getpid():
+            store.release(spent)
+    warnings.warn(
+        "in_memory_cache() cannot keep this stream, which is over its budget or has an item "
+        "that cannot be pickled, so each pass will compute it. Raise size, or cache an indexed "
+        "pipe, of which a part can be kept.",
+        stacklevel=2,
+    )
+    yield item
+    yield from source.items

@@ -272,6 +272,12 @@ class MapToIterConverter(Sequence):
                 f"{type(datapipe).__name__}. Use feedline.pipe() for other sequences."
             )
         super().__init__(datapipe if indices is None else _Selection(datapipe, list(indices)))
+        self.indices = None if indices is None else self.items.indices
+
+    @property
+    def datapipe(self) -> Any:
+        """The pipe that it reads."""
+        return self.items if self.indices is None else self.items.datapipe
 
 
 class _Selection(_Derived):

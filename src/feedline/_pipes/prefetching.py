@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
@@ -11,16 +12,24 @@ import torch
 
 from feedline._collate import pin
 from feedline._pipes.base import functional_datapipe
+from feedline._pipes.branching import Branch
 from feedline._pipes.counting import Passing
 from feedline._pipes.cursor import Cursor, Progress, State
-from feedline._pipes.holding import END, positive
-from feedline._pipes.operator import Operator
+from feedline._pipes.graph import walk
+from feedline._pipes.holding import END, fetch_apart, positive
+from feedline._pipes.operator import Indices, Operator
 from feedline._pipes.run import Run, blame
 
 
 def pin_memory_fn(data: Any, device: Any = None) -> Any:
     """Pin the tensors in an item, also inside containers and dataclasses."""
     return pin(data, device)
+
+
+def _is_one_branch(pipe: Operator) -> bool:
+    """Whether it shares a fork with readers elsewhere, which a thread would race against."""
+    read = Counter(node.inputs[0] for node in walk(pipe) if isinstance(node, Branch))
+    return any(count < hub.num_instances for hub, count in read.items())
 
 
 def _ahead(start: Callable[[Run], Cursor], run: Run, depth: int) -> Cursor:
@@ -74,9 +83,20 @@ class Prefetcher(Passing):
         self.buffer_size = positive("buffer_size", buffer_size)
 
     def _open(self, run: Run, state: State) -> Cursor:
-        if run.host is not None:
+        if run.host is not None or _is_one_branch(self):
             return super()._open(run, state)
         return _ahead(lambda own: self.inputs[0]._open(own, None), run, self.buffer_size)
+
+    def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
+        if run.host is not None:
+            return super()._fetch(positions, run)
+
+        def start(own: Run) -> Cursor:
+            cursor = Cursor()
+            cursor.items = fetch_apart(self.inputs[0], positions, own)
+            return cursor
+
+        return _ahead(start, run, self.buffer_size).items
 
 
 @functional_datapipe("pin_memory")
@@ -106,7 +126,7 @@ class PinMemory(Operator):
         return self.inputs[0]._length(run)
 
     def _open(self, run: Run, state: State) -> Cursor:
-        if run.host is not None:
+        if run.host is not None or _is_one_branch(self):
             return super()._open(run, state)
         return _ahead(lambda own: Operator._open(self, own, None), run, 2)
 

@@ -115,8 +115,10 @@ class Rebatcher(Operator):
             return False
         if not all(isinstance(v, (*_ARRAYS, Mapping, list, tuple)) for v in value):
             return False
-        if self._collated or isinstance(value, tuple):
+        if isinstance(value, tuple):
             return True
+        if self._collated:  # Not so for lists of lists, such as a tokenizer adds afterwards.
+            return any(not isinstance(v, list) or self._has_fields(v) for v in value)
         # Rows are alike. Columns of one length that differ in kind can only be fields.
         kinds = {(getattr(v, "ndim", None), getattr(v, "dtype", None)) for v in value}
         return len(kinds) > 1 and all(getattr(v, "ndim", 1) for v in value) and _one_length(value)

@@ -9,7 +9,8 @@ import struct
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import Any
@@ -99,19 +100,19 @@ class Store:
             start += length + -(start + length) % _ALIGNMENT
         return pickle.loads(parts[0], buffers=parts[1:])
 
-    def put(self, space: int, key: int, item: Any) -> bool:
-        """Keep a copy of an item, unless there is no room or it cannot be pickled."""
+    def put(self, space: int, key: int, item: Any) -> range | None:
+        """Keep a copy of an item, and say where. None if there is no room or it does not pickle."""
         if not 0 <= key < KEYS or self._misfits > 16:
-            return False
+            return None
         try:
             pieces = _record(item)
         except Exception:  # Pickling runs users' code, which may raise anything.
-            return False
+            return None
         size = sum(map(len, pieces))
         if (offset := self._reserve(size)) is None:
             # One huge item does not mean that it is full. Many misfits do, and waste time.
             self._misfits += 1
-            return False
+            return None
         self._misfits, at = 0, offset
         for piece in pieces:
             while piece:
@@ -119,23 +120,36 @@ class Store:
                 piece, at = piece[written:], at + written
         entry = _ENTRY.pack(offset, size, hash((space, key, offset, size)))
         os.pwrite(self._index, entry, _place(space, key))
-        return True
+        return range(offset, at + _ENTRY.size)
+
+    def release(self, span: range) -> None:
+        """Take back the room of items that nobody will look for, if nothing lies behind them."""
+        if self._threads.get().locked():  # The garbage collector may call this at any time.
+            return
+        with self._locked() as end:
+            if end == span.stop:
+                os.ftruncate(self._data, span.start)
+                self._misfits = 0
 
     def _reserve(self, size: int) -> int | None:
+        with self._locked() as offset:
+            if (end := offset + size + _ENTRY.size) > self.budget:
+                return None
+            os.ftruncate(self._data, end)
+            return offset
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        """Gives the end of the data, which nobody else moves meanwhile."""
         import fcntl
 
         # The kernel releases this kind of lock when its holder dies. It does not exclude threads.
-        # It is on the index, because dropping a mapping would release one on the data.
         with self._threads.get():
-            fcntl.lockf(self._index, fcntl.LOCK_EX)
+            fcntl.lockf(self._data, fcntl.LOCK_EX)
             try:
-                offset = os.lseek(self._data, 0, os.SEEK_END)
-                if (end := offset + size + _ENTRY.size) > self.budget:
-                    return None
-                os.ftruncate(self._data, end)
-                return offset
+                yield os.lseek(self._data, 0, os.SEEK_END)
             finally:
-                fcntl.lockf(self._index, fcntl.LOCK_UN)
+                fcntl.lockf(self._data, fcntl.LOCK_UN)
 
 
 def _attached(budget: int, index: Any, data: Any) -> Store:
