@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, islice
+from itertools import chain, repeat
 from operator import length_hint
 from time import perf_counter
 from typing import Any
@@ -141,7 +141,8 @@ class Reading(Cursor):
                 generators.load(self._snapshot["generators"] or {})
             with generators or nullcontext(), self._setting:
                 iterator = self._iterator if self._iterator is not None else self._begin()
-                items.extend(islice(iterator, size))
+                # Not `islice(iterator)`, which calls an `__iter__` that may start it over.
+                items.extend(map(next, repeat(iterator, size)))
                 # A source that has ended may have reset itself, so its state would start over.
                 if self._stateful and len(items) == size:
                     snapshot = {"source": saved(self._source), "iterator": saved(iterator)}

@@ -1,0 +1,27 @@
+"""Finding a framework among the callers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+#: Given a loader, an attribute's name and the frame that reads it: values to give in its place.
+Answers = Callable[[Any, str, FrameType], Mapping[str, Any]]
+
+LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def called_from(packages: tuple[str, ...], *functions: str) -> FrameType | None:
+    """The nearest frame of one of these functions, which are given by their qualified names."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_qualname in functions and package_of(frame) in packages:
+            return frame
+        frame = frame.f_back
+    return None
