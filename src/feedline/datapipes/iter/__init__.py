@@ -1,5 +1,6 @@
 """Pipes that are iterated. docs/operators.md lists them with their chained methods."""
 
+from feedline._engine.agreement import PrefetchTimeoutError
 from feedline._pipes.archives import (
     Bz2FileLoader,
     Decompressor,
@@ -25,6 +26,7 @@ from feedline._pipes.cycling import Cycler
 from feedline._pipes.disk_cache import EndOnDiskCacheHolder, OnDiskCacheHolder
 from feedline._pipes.files import FileLister, FileOpener, HashChecker, Saver, ShardExpander
 from feedline._pipes.frames import DataFrameMaker, ParquetDataFrameLoader
+from feedline._pipes.fullsync import FullSync
 from feedline._pipes.grouping import BucketBatcher, Grouper, MaxTokenBucketizer
 from feedline._pipes.joining import IterKeyZipper, MapKeyZipper
 from feedline._pipes.keyed import MapToIterConverter
@@ -87,6 +89,7 @@ __all__ = [
     "FlatMapper",
     "Flattener",
     "Forker",
+    "FullSync",
     "Grouper",
     "HashChecker",
     "Header",
@@ -113,6 +116,7 @@ __all__ = [
     "ParagraphAggregator",
     "ParquetDataFrameLoader",
     "PinMemory",
+    "PrefetchTimeoutError",
     "Prefetcher",
     "RandomSplitter",
     "RarArchiveLoader",

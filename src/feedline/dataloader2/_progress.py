@@ -1,0 +1,55 @@
+"""How far a DataLoader2 has got: the seeds of its epochs, and its place in the current one."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from feedline._loader.draws import was_restored
+from feedline._loader.ranks import world
+from feedline._random.globals import torch_place
+from feedline._random.seeds import derive, draw_seed
+
+
+@dataclass
+class Progress:
+    #: What `DataLoader2.seed` was given, and how many epochs have begun since.
+    seed: int | None = None
+    epochs: int = 0
+    #: The seed of the epoch in progress, and how many items it has delivered.
+    current: int | None = None
+    delivered: int = 0
+    #: The state of the `DataLoader` behind the stock services.
+    position: dict[str, Any] | None = None
+    #: For an unseeded loader between epochs: where torch's generator was, and its next draw.
+    forecast: tuple[list[int], int] | None = None
+    #: Whether adapters have been applied to the saved pipe.
+    adapted: bool = False
+
+    def next_seed(self) -> int:
+        forecast, self.forecast = self.forecast, None
+        if self.seed is None:
+            return forecast[1] if forecast and not was_restored(forecast[0]) else draw_seed()
+        self.epochs += 1
+        return self.seed if self.epochs == 1 else derive(self.seed, self.epochs)
+
+    def saved(self, **changes: Any) -> dict[str, bytes]:
+        """Under the rank's own key, since torch's checkpointing keeps one value for each key."""
+        if self.seed is None and self.current is None and self.forecast is None:
+            twin = torch.Generator()
+            twin.set_state(torch.get_rng_state())
+            changes["forecast"] = torch_place(), draw_seed(twin)
+        return {str(world().part): pickle.dumps(vars(replace(self, **changes)))}
+
+    @classmethod
+    def loaded(cls, state: Any) -> Progress:
+        try:
+            entry = state.get(str(world().part)) or next(iter(state.values()))
+            return cls(**pickle.loads(entry))
+        except (AttributeError, TypeError, EOFError, StopIteration, pickle.PickleError) as error:
+            kind = "damaged" if isinstance(state, Mapping) else "not from feedline's DataLoader2"
+            raise ValueError(f"The state's randomness_state is {kind}.") from error

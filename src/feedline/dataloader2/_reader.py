@@ -1,0 +1,95 @@
+"""The pipe that the stock services return: iterating it runs a `DataLoader`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline._loader.loader import DataLoader
+from feedline._loader.ranks import world
+from feedline._pipes.base import Pipe
+from feedline._pipes.fullsync import FullSync
+from feedline._pipes.mapping import identity
+from feedline._random.seeds import derive, draw_seed
+from feedline.dataloader2._graph import output_of, pipes_of, remove_dp, traverse_dps
+from feedline.dataloader2._hooks import Hooks
+from feedline.dataloader2._seeds import SeedGenerator
+from feedline.dataloader2._workers import as_planned
+
+
+@dataclass(frozen=True)
+class Options:
+    num_workers: int = 0
+    executor: Any = "process"
+    multiprocessing_context: Any = None
+    prefetch_factor: int | None = None
+    hooks: Hooks = Hooks()  # noqa: RUF009
+    #: How long ranks wait for each other. None if the pipe is not split over them.
+    timeout: float | None = None
+
+
+class Reader(Pipe[Any]):
+    def __init__(self, datapipe: Any, options: Options | None = None) -> None:
+        self.datapipe, self.options = datapipe, options or Options()
+        #: The seed of the coming epoch, and the position to go on from.
+        self.seed: int | None = None
+        self.restored: dict[str, Any] | None = None
+        self.loader: DataLoader[Any] | None = None
+        self._epoch = -1
+
+    def is_replicable(self) -> bool:
+        return False
+
+    def begin(self, seeds: SeedGenerator) -> None:
+        # From a copy, so that the seed does not depend on how many services there are.
+        self.seed = seeds.spawn(0).generate_shared_seed()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.loader is None:
+            self.loader = self._new_loader()
+        seed, restored, self.seed, self.restored = self.seed, self.restored, None, None
+        self._epoch = restored["epoch"] if restored else self._epoch + 1
+        if restored:
+            self.loader.load_state_dict(restored)
+        self.loader.set_epoch(self._epoch)
+        self.loader._epochs.seed = derive(draw_seed() if seed is None else seed)
+        return iter(self.loader)
+
+    def _new_loader(self) -> DataLoader[Any]:
+        options = self.options
+        sharded = options.timeout is not None
+        pipe = as_planned(self.datapipe, options.hooks, world().of if sharded else 1)
+        loader: DataLoader[Any] = DataLoader(
+            pipe if options.timeout is None else FullSync(pipe, options.timeout),
+            batch_size=None,
+            collate_fn=identity,
+            num_workers=options.num_workers,
+            executor=options.executor,
+            multiprocessing_context=options.multiprocessing_context,
+            prefetch_factor=options.prefetch_factor,
+            persistent_workers=options.num_workers > 0,
+            shard=sharded,
+            seed=0,
+        )
+        loader._epochs.given = True
+        return loader
+
+    def close(self) -> None:
+        if self.loader is not None:
+            self.loader.close()
+
+
+def reader_of(datapipe: Any, **options: Any) -> Reader:
+    """A reader with these options. It takes over from those of earlier services in a sequence."""
+    earlier = Options()
+    for pipe in pipes_of(datapipe):
+        if isinstance(pipe, Reader):
+            earlier, datapipe = pipe.options, _without(datapipe, pipe)
+    return Reader(datapipe, replace(earlier, **options))
+
+
+def _without(datapipe: Any, reader: Reader) -> Any:
+    if datapipe is reader:
+        return reader.datapipe
+    return output_of(remove_dp(traverse_dps(datapipe), reader))

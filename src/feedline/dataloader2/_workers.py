@@ -1,0 +1,220 @@
+"""Operators that run what hooks make of a pipe, which is known only inside each worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from feedline._pipes.base import Pipe
+from feedline._pipes.counting import Passing
+from feedline._pipes.cursor import Cursor, State
+from feedline._pipes.graph import inputs_of, is_builtin, prepare, walk
+from feedline._pipes.operator import Operator, Stateless
+from feedline._pipes.run import Run, Share, Terms
+from feedline._pipes.sharding import (
+    SHARDING_PRIORITIES,
+    ShardingFilter,
+    ShardingPoint,
+    ShardingRoundRobinDispatcher,
+    check_points,
+    split,
+    splits,
+)
+from feedline._pipes.shuffling import Seeded
+from feedline._pipes.sources import pipe as as_pipe
+from feedline._plan.fusion import fuse
+from feedline._plan.host import Host
+from feedline._plan.plan import Plan
+from feedline._random.seeds import derive
+from feedline.dataloader2._graph import find_dps, output_of, pipes_of, replace_dp, traverse_dps
+from feedline.dataloader2._hooks import Hooks, WorkersPipe
+from feedline.dataloader2._settings import apply_sharding, having
+
+
+def as_planned(datapipe: Any, hooks: Hooks, ranks: int) -> Any:
+    """The pipe to give to the planner."""
+    if not isinstance(datapipe, Pipe):
+        if any(hooks) or _has_foreign_filter(datapipe):
+            return PerWorker(datapipe, hooks, ranks)
+        return as_pipe(datapipe)
+    if not any(hooks):
+        return datapipe
+    branches = _replicable_branches(datapipe)
+    if len(branches) != 1:
+        raise AssertionError(
+            f"Hooks rewrite the one replicable branch of a pipe, but {len(branches)} feed its "
+            "steps that are not replicable. Join the branches first, or drop the hooks."
+        )
+    (core,) = branches.values()
+    graph = traverse_dps(datapipe)
+    if not (points := find_dps(traverse_dps(core), ShardingRoundRobinDispatcher)):
+        return output_of(replace_dp(graph, core, PerWorker(core, hooks, ranks)))
+    appended = _Appended(hooks)
+    graph = replace_dp(graph, core, Finishing(core, appended))
+    for point in points:
+        graph = replace_dp(graph, point, Starting(point, appended))
+    return output_of(graph)
+
+
+def _has_foreign_filter(pipe: Any) -> bool:
+    return not isinstance(pipe, Pipe) and bool(having("apply_sharding", pipes_of(pipe)))
+
+
+def _replicable_branches(pipe: Any) -> dict[int, Any]:
+    if isinstance(pipe, ShardingRoundRobinDispatcher):
+        return {id(pipe): pipe}
+    inputs = pipe.inputs if is_builtin(pipe) else inputs_of(pipe)
+    inputs = [source for source in inputs if isinstance(source, Pipe)]
+    found = {key: core for source in inputs for key, core in _replicable_branches(source).items()}
+    whole = pipe.is_replicable() and found.keys() == set(map(id, inputs))
+    return {id(pipe): pipe} if whole else found
+
+
+class _Hidden:
+    """Holds the pipe out of the sight of graph functions, with each lane's copy of it."""
+
+    def __init__(self, pipe: Any, hooks: Hooks) -> None:
+        self.pipe, self.hooks = pipe, hooks
+        self.copies: dict[Share, WorkersPipe] = {}
+
+
+class PerWorker(ShardingPoint):
+    """In each lane, calls the hooks on a copy of the pipe, and plans and runs their result."""
+
+    def __init__(self, pipe: Any, hooks: Hooks, ranks: int) -> None:
+        Operator.__init__(self)
+        self._held, self._ranks = _Hidden(pipe, hooks), ranks
+
+    @property
+    def _label(self) -> str:
+        return "the worker's pipe"
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return tuple(code for node in walk(prepare(self._held.pipe)) for code in node._user_code)
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return (f"{self._ranks} ranks",)
+
+    def _open(self, run: Run, state: State) -> Cursor:
+        held, terms = self._held, self._within_rank(run.terms)
+        if terms.lane not in held.copies:
+            pipe = run.host.replica(held.pipe, "The pipe")
+            held.copies[terms.lane] = WorkersPipe(pipe, held.hooks, terms.lane)
+        own = held.copies[terms.lane]
+        pipe = own.for_epoch(terms.seed, terms.rank.part)
+        shared_out = _foreign_share if _has_foreign_filter(pipe) else _share
+        plan = Plan(fuse(shared_out(pipe, own, terms), aligned=False))
+        plan.claim()
+        # No other process has this plan, so all of it runs here.
+        host = Host(replace(run.host.place, crews=None), plan.sources)
+        host.crowded = False
+        return plan.top._open(Run(terms, host, run.trace), state)
+
+    def _within_rank(self, terms: Terms) -> Terms:
+        """Lanes may be counted over all ranks, but a hook is told of its own rank's workers."""
+        if terms.rank.of == self._ranks:
+            return terms
+        worker, rank = divmod(terms.lane.part, self._ranks)
+        lane = Share(worker, terms.lane.of // self._ranks)
+        return terms._replace(rank=Share(rank, self._ranks), lane=lane)
+
+
+def _share(pipe: Any, own: WorkersPipe, terms: Terms) -> Operator:
+    """The prepared graph of this worker's share, split by us wherever the hooks have not."""
+    told = [point.groups for point in own.sharded_filters(pipe) if is_builtin(point)]
+    graph = prepare(pipe)
+    check_points(graph)
+    by_hooks = bool(told) or (own.picks and not splits(graph, "lanes"))
+    for node in walk(graph):
+        if isinstance(node, Seeded) and node._seed is not None:
+            node._fixed_seed = derive(node._seed)
+        if isinstance(node, ShardingFilter) and any(node.groups is groups for groups in told):
+            node.over_lanes = False
+            if terms.rank.of > 1 and node.share(Terms()).of != terms.lane.of:
+                raise RuntimeError(
+                    "A hook shards the pipe over ranks, and so does DistributedReadingService. "
+                    "Let the hook split it only into worker_info.num_workers shares."
+                )
+    if terms.rank.of > 1:
+        graph = split(graph, "ranks", terms.rank.of)
+    if not by_hooks:
+        return split(graph, "lanes", terms.lane.of)
+    for node in walk(graph):
+        # Workers draw differently, except for the order that the hook may take its share of.
+        after_filter = any(isinstance(source, ShardingFilter) for source in walk(node))
+        if node.inputs and (after_filter or not isinstance(node, Seeded)):
+            node._private = (*node._private, "lanes")
+    return graph
+
+
+def _foreign_share(pipe: Any, own: WorkersPipe, terms: Terms) -> Operator:
+    """torch's own pipes are split by their own filter."""
+    if terms.lane.of > 1 and not own.sharded_filters(pipe):
+        apply_sharding(pipe, terms.lane.of, terms.lane.part, SHARDING_PRIORITIES.MULTIPROCESSING)
+    if terms.rank.of > 1:
+        apply_sharding(pipe, terms.rank.of, terms.rank.part, SHARDING_PRIORITIES.DISTRIBUTED)
+    graph = prepare(pipe)
+    graph._private = ("ranks", "lanes")
+    return graph
+
+
+class Dealt(Operator):
+    """What hooks get for a pipe with a dispatch: it stands for the items of their worker."""
+
+
+class _Appended:
+    """The steps that the hooks add to `Dealt`, in this process."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._pipes: dict[Share, WorkersPipe] = {}
+        self._steps: dict[Share, tuple[tuple[int, int], list[Stateless]]] = {}
+
+    def steps(self, terms: Terms) -> list[Stateless]:
+        lane, epoch = terms.lane, (terms.seed, terms.epoch)
+        if lane not in self._pipes:
+            self._pipes[lane] = WorkersPipe(Dealt(), self._hooks, lane)
+        if lane not in self._steps or self._steps[lane][0] != epoch:
+            first, *rest = walk(prepare(self._pipes[lane].for_epoch(terms.seed, terms.rank.part)))
+            steps = [step for step in rest if isinstance(step, Stateless)]
+            if not isinstance(first, Dealt) or len(steps) < len(rest):
+                raise RuntimeError(
+                    "With sharding_round_robin_dispatch, a hook can add only steps that work item "
+                    "by item, such as map and filter. Write the others into the pipe itself."
+                )
+            self._steps[lane] = epoch, steps
+        return self._steps[lane][1]
+
+
+class Starting(Passing):
+    """Follows a dispatch, and has the hooks called in the worker before it maps anything."""
+
+    def __init__(self, source: Any, appended: _Appended) -> None:
+        super().__init__(source)
+        self._appended = appended
+
+    @property
+    def _label(self) -> str:
+        return "worker hooks"
+
+    @property
+    def _user_code(self) -> tuple[Any, ...]:
+        return (self._appended,)
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        self._appended.steps(run.terms)
+        return items
+
+
+class Finishing(Starting):
+    """Ends a worker's part of a pipe with a dispatch, with the steps that the hooks have added."""
+
+    _one_to_one, _tabular = False, False
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        for step in self._appended.steps(run.terms):
+            items = step._apply(items, run)
+        return items
