@@ -80,7 +80,7 @@ class Batches(Iterator[Any]):
                 ahead.close()
             current = Pass(recipe, plan, self._place(plan, draws), epoch, draws, progress)
         self._pass, self._restored = current, restored
-        self._handover = self._carrier and Handover(current, self._carrier)
+        self._handover = Handover(current, self._carrier) if self._carrier else None
         self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
         epochs.record, epochs.errors = current.record, current.host.errors
         epochs.base = draws.base if epochs.base is None or not epochs.keeps_base else epochs.base

@@ -120,7 +120,8 @@ class Ledger:
         self.meter.settle()
         if (current := self._pass) is not None:
             charged = self.waited - current.host.accounted
-            label = untimed(current.record.plan.top) if current.inline else "receiving batches"
+            alone = current.inline or not self.meter.workers
+            label = untimed(current.record.plan.top) if alone else "receiving batches"
             self.meter.seconds[label] += max(0.0, charged - self._charged)
             self._charged = max(charged, self._charged)
 

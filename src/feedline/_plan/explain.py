@@ -73,7 +73,7 @@ def _steps(node: Operator, place: str, copies: str, workers: str, seen: set[int]
         yield from _steps(source, inner, inner_copies, inner_workers, seen)
     if isinstance(node, Stage):
         yield _stage(node, place, copies, workers)
-    elif not isinstance(node, Coordinated | Branch) and node._label:
+    elif not isinstance(node, Coordinated | Branch) and getattr(node, "_kind", node._label):
         yield Step(node._label, place, copies, _why_serial(node))
 
 

@@ -39,9 +39,13 @@ class Clock:
     due: float = 0.0
     profile: Counter[str] = field(default_factory=Counter)
 
-    def sampled(self, seconds: dict[str, float], items: int) -> None:
+    #: What timing one position of the input has added to `due`.
+    price: float = 0.0
+
+    def sampled(self, seconds: dict[str, float], items: int, positions: int) -> None:
         self.profile.update(seconds)
-        self.due += items * _SECONDS_TO_TIME_AN_ITEM / _SHARE_SPENT_ON_TIMING
+        cost = items * _SECONDS_TO_TIME_AN_ITEM / _SHARE_SPENT_ON_TIMING
+        self.due, self.price = self.due + cost, cost / positions
 
 
 @dataclass(slots=True)

@@ -161,7 +161,9 @@ class Tasks:
 
     def _hand_out(self, units: list[Unit], worker: int | None) -> None:
         if not self._pending and not self._delivered and units:
+            began = perf_counter()
             self.crew.launch(range(self._dial.width))
+            self._host.accounted += perf_counter() - began  # No stage is to blame for it.
         shares: dict[int, list[Unit]] = {}
         for unit in units:
             if not isinstance(unit[2], Exception):

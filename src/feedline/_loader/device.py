@@ -1,0 +1,263 @@
+"""The last step of a batch: to pinned memory, to a device, or to NumPy.
+
+Pinned buffers come from torch's host allocator. It recycles them, and never before the copies that
+read them have ended.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from feedline._collate import LARGE, map_leaves, to_numpy
+from feedline._collate.memory import is_plain_tensor
+from feedline._loader.evening import END
+from feedline._pipes.run import blame
+
+if TYPE_CHECKING:
+    from feedline._loader.loader import DataLoader
+    from feedline._loader.passes import Delivery, Pass
+
+#: Copying fewer bytes takes less of the trainer's time than handing them to a thread.
+_WORTH_A_THREAD = 512 * 1024
+
+
+class Carrier:
+    """Converts batches. `start` may leave work to a thread, and gives what finishes it."""
+
+    def __init__(self, label: str, convert: Callable[[Any], Any], ahead: bool = False) -> None:
+        self.label, self.convert = label, convert
+        #: Whether batches are read one ahead. It never varies, since ranks vote as they read.
+        self.ahead = ahead
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        return partial(self.convert, batch)
+
+    def close(self) -> None:
+        """A pass has ended."""
+
+
+class _Pinner(Carrier):
+    def __init__(self, label: str, ahead: bool, index: int | None = None) -> None:
+        super().__init__(label, self._now, ahead)
+        self._index = torch.accelerator.current_device_index() if index is None else index
+        self._thread: ThreadPoolExecutor | None = None
+        #: The size of the last batch, which is the guess for the next.
+        self._bytes = 0
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        return super().start(batch) if self._bytes < _WORTH_A_THREAD else self._overlapped(batch)
+
+    def _overlapped(self, batch: Any) -> Callable[[], Any]:
+        return self._submit(self._now, batch).result
+
+    def _submit(self, work: Callable[..., Any], *args: Any) -> Future[Any]:
+        if self._thread is None:
+            # A new thread would otherwise start a context on device 0.
+            choose = partial(torch.accelerator.set_device_index, self._index)
+            self._thread = ThreadPoolExecutor(1, "feedline-device", choose)
+        return self._thread.submit(work, *args)
+
+    def _now(self, batch: Any) -> Any:
+        self._bytes = 0
+        return map_leaves(batch, self._pinned, _pins_itself)
+
+    def _pinned(self, value: Any) -> Any:
+        if not _pins_itself(value):
+            return value
+        plain = is_plain_tensor(value)
+        self._bytes += value.nbytes if plain else _WORTH_A_THREAD
+        if not plain or value.nbytes < LARGE or not _is_flat(value):
+            return value.pin_memory()
+        # torch's own copy would start a thread on every core, which the workers are using.
+        pinned = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
+        target, source = (one.view(-1).view(torch.uint8).numpy() for one in (pinned, value))
+        np.copyto(target, source)
+        return pinned
+
+    def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.shutdown(wait=False)
+
+
+class _Uploader(_Pinner):
+    """Copies through pinned memory to a device that has streams."""
+
+    def __init__(self, label: str, device: torch.device) -> None:
+        super().__init__(label, True, device.index)
+        self._device = torch.device(device.type, self._index)
+        self._side = torch.Stream(self._device)
+        self._copied: torch.Event | None = None
+
+    def _now(self, batch: Any) -> Any:
+        return self._moved(batch, None)[0]
+
+    def _moved(self, batch: Any, side: torch.Stream | None) -> tuple[Any, list[torch.Tensor]]:
+        """The batch on the device, and those of its tensors that were copied on `side`."""
+        made: list[torch.Tensor] = []
+
+        def move(value: Any) -> Any:
+            if not is_plain_tensor(value):
+                # Its buffers cannot be marked as used by two streams, so it keeps to the trainer's.
+                self._bytes += _moves_itself(value) and not _is_there(value) and _WORTH_A_THREAD
+                return _to(self._device, value)
+            pinned = self._pinned(value)
+            if pinned is value:  # Its owner pinned it, and may refill it as soon as we return.
+                return value.to(self._device)
+            if side is None:
+                return pinned.to(self._device, non_blocking=True)
+            with side:
+                made.append(pinned.to(self._device, non_blocking=True))
+            return made[-1]
+
+        self._bytes = 0
+        return map_leaves(batch, move, _moves_itself), made
+
+    def _overlapped(self, batch: Any) -> Callable[[], Any]:
+        copying = self._submit(self._copy, batch, torch.accelerator.current_stream(self._device))
+        return partial(self._received, copying)
+
+    def _copy(self, batch: Any, trainer: torch.Stream) -> tuple[Any, list[torch.Tensor], Any]:
+        with trainer:
+            batch, made = self._moved(batch, self._side)
+        if self._copied is not None:
+            self._copied.synchronize()  # So at most two batches hold pinned memory.
+        self._copied = self._side.record_event()
+        return batch, made, self._copied
+
+    def _received(self, copying: Future[Any]) -> Any:
+        batch, made, copied = copying.result()
+        stream = torch.accelerator.current_stream(self._device)
+        stream.wait_event(copied)
+        for tensor in made:
+            # Else a later copy could overwrite it once it is dropped, with kernels still to run.
+            tensor.record_stream(stream)
+        return batch
+
+
+def _pins_itself(value: Any) -> bool:
+    return hasattr(value, "pin_memory")
+
+
+def _moves_itself(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None))
+
+
+def _is_there(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _to(device: torch.device, value: Any) -> Any:
+    if not _moves_itself(value):
+        return value
+    moved = value.to(device)
+    return value if moved is None else moved  # Some objects move themselves in place.
+
+
+def carrier_for(loader: DataLoader[Any]) -> Carrier | None:
+    """What the loader's options ask for. It warns as torch's iterator does."""
+    pins = loader.pin_memory and _can_pin(loader)
+    if loader.output == "numpy":
+        return Carrier("numpy", to_numpy)
+    device = loader.device
+    if pins and (device is None or device.type == "cpu"):
+        return _Pinner("pin_memory", ahead=loader.num_workers > 0)
+    if device is None:
+        return None
+    label = f"copy to {device}"
+    try:
+        torch.empty(0, device=device)
+    except Exception as error:
+        raise RuntimeError(
+            f'Batches cannot be delivered on device="{device}": {str(error).splitlines()[0]}\n'
+            "Name a device that this machine has, or leave the option out."
+        ) from error
+    if device.type in ("cuda", "xpu"):
+        return _Uploader(label, device)
+    convert = partial(map_leaves, fn=partial(_to, device), is_leaf=_moves_itself)
+    return Carrier(label, convert, ahead=device.type != "cpu")
+
+
+def _can_pin(loader: DataLoader[Any]) -> bool:
+    warn = partial(warnings.warn, stacklevel=4)
+    accelerator = torch.accelerator.current_accelerator()
+    if loader.pin_memory_device:
+        warn(
+            "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+            f"ignore pin_memory_device='{loader.pin_memory_device}'."
+        )
+    if not torch.accelerator.is_available():
+        warn(
+            "'pin_memory' argument is set as true but no accelerator is found, then device pinned "
+            "memory won't be used."
+        )
+    elif accelerator is not None and accelerator.type == "mps":
+        warn(
+            "'pin_memory' argument is set as true but not supported on MPS now, device pinned "
+            "memory won't be used."
+        )
+    else:
+        return True
+    return False
+
+
+class Handover:
+    """A pass whose batches go through a carrier, which works on one while the last is in use.
+
+    The pass itself is read on the trainer's thread, since stages there swap the global generators.
+    It is never read while a copy is being made, since a source may refill the same buffer.
+    """
+
+    def __init__(self, source: Pass, carrier: Carrier) -> None:
+        self._source, self._carrier = source, carrier
+        self._next: Delivery | Exception | None = None
+        self._count = 0
+
+    def advance(self) -> Delivery:
+        carrier, (entry, self._next) = self._carrier, (self._next or self._read(), None)
+        if isinstance(entry, Exception):
+            try:
+                raise entry
+            finally:
+                del entry  # Or its traceback would keep this frame, and so the workers, alive.
+        finish, real, mark = entry
+        if finish is END:
+            return entry
+        began, self._count = perf_counter(), self._count + 1
+        try:
+            batch = finish()
+        except Exception as error:
+            raise blame(error, carrier.label, f"batch {mark[2] - 1}")  # noqa: B904
+        self._source.host.account(carrier.label, perf_counter() - began)
+        # Not after the first batch: a lone rank may peek at that, and must wait for no other.
+        if carrier.ahead and self._count > 1:
+            self._next = self._read()
+        return batch, real, mark
+
+    def _read(self) -> Delivery | Exception:
+        try:
+            batch, real, mark = self._source.advance()
+        except Exception as error:
+            return error
+        if batch is END:
+            return batch, real, mark
+        carrier = self._carrier
+        ahead = carrier.ahead and self._count > 1
+        return carrier.start(batch) if ahead else partial(carrier.convert, batch), real, mark
+
+    def close(self) -> None:
+        self._next = None
+        self._carrier.close()
+        self._source.close()

@@ -1,0 +1,234 @@
+"""`stats()`: a loader's measurements, what they point to, and a trace of them."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+from feedline._engine.cores import available_cores
+from feedline._engine.usage import memory_of
+from feedline._loader.recipe import Recipe
+from feedline._loader.stats import Ledger
+from feedline._plan.explain import explain
+from feedline._plan.meter import COORDINATOR, MAIN, Totals
+from feedline._plan.plan import Plan
+from feedline._plan.table import Tabular
+from feedline._random.owned import attributes
+
+LOOP = "training loop"
+_LARGE_LIST = 50_000
+
+
+class Stats(Tabular):
+    """What a loader has measured over all its passes so far. It prints as a table.
+
+    Attributes:
+        bottleneck: The slowest stage's name, or `"training loop"`. None before the first batch.
+        advice: One sentence on what would help.
+        notes: Other findings, such as a large list that should be a `PackedList`.
+        batches: The number of batches delivered.
+        seconds: The time inside passes, the training loop's included.
+        batches_per_second: Throughput in batches.
+        samples_per_second: Throughput in rows. A fast loader counts the rows of some batches only.
+        wait_fraction: The share of `seconds` that the training loop waited for the loader.
+        stages: Seconds by stage, summed over the workers, slowest first.
+        workers: The number of workers in use.
+        memory: Bytes by process, with shared pages divided among them. Empty except on Linux.
+        retries: Reads that were tried again.
+        restarts: Workers that died, and whose work was redone.
+        skipped: Samples that `on_error="skip"` dropped.
+    """
+
+    _headings = ("Stage", "Runs in", "Seconds", "ms a batch", "Busy")
+
+    def __init__(self, ledger: Ledger, recipe: Recipe, plan: Plan) -> None:
+        ledger.settle()
+        meter, settings = ledger.meter, recipe.settings
+        self.batches, self.seconds = ledger.batches, ledger.elapsed
+        seconds = self.seconds or float("inf")
+        self.batches_per_second = self.batches / seconds
+        self.samples_per_second = ledger.rows / seconds
+        self.wait_fraction = (ledger.waited + ledger.starting) / seconds
+        self.retries, self.restarts = meter.counts["retries"], meter.counts["restarts"]
+        self.skipped = ledger.skipped
+        self._looped = max(0.0, self.seconds - ledger.waited - ledger.starting)
+        self._places = {name: dict(totals.seconds) for name, totals in meter.workers.items()}
+        self._places[MAIN] = dict(meter.seconds)
+        stages: defaultdict[str, float] = defaultdict(float)
+        for label, spent in (pair for place in self._places.values() for pair in place.items()):
+            stages[label] += spent
+        self.stages = dict(sorted(stages.items(), key=lambda pair: -pair[1]))
+        self.workers = _in_use(ledger, recipe)
+        self.memory = _memory(ledger, recipe)
+        self.notes = [] if settings.executor == "thread" else list(_large_lists(recipe, plan))
+        self.bottleneck, self.advice = self._verdict(ledger, recipe, plan)
+        offset = time.time() - time.perf_counter()
+        self._waits = [(began + offset, ended + offset) for began, ended in ledger.waits]
+        self._stints = list(meter.stints)
+        self.title = (
+            f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} workers: "
+            f"{self.samples_per_second:,.0f} samples a second. "
+            f"The training loop waited {self.wait_fraction:.0%} of the time."
+        )
+
+    def _verdict(self, ledger: Ledger, recipe: Recipe, plan: Plan) -> tuple[str | None, str]:
+        if not self.batches:
+            return None, "Iterate the loader first: it has not delivered a batch yet."
+        # Workers run side by side, so the one with the most to do sets the pace.
+        place, own = max(self._places.items(), key=lambda pair: sum(pair[1].values()))
+        stage, pace = max(own, key=own.__getitem__, default=LOOP), sum(own.values())
+        waited, looped = ledger.waited - ledger.first_waits, self._looped
+        keeps_up = waited < 0.1 * looped and looped > pace / 2
+        bottleneck = LOOP if keeps_up or looped > max(waited, pace) else stage
+        starts = (ledger.starting + ledger.first_waits) / self.seconds
+        restarting = self.workers and not recipe.persistent and ledger.passes > 1
+        if restarting and starts > 0.25 and pace < self.seconds / 2:
+            advice = (
+                f"Pass persistent_workers=True: starting passes takes {starts:.0%} of the time."
+            )
+        elif keeps_up or (bottleneck == LOOP and recipe.settings.workers):
+            advice = "The loader keeps up with the training loop, so speed up the training step."
+        else:
+            advice = _advice(stage, place, self, ledger, recipe, plan)
+        return bottleneck, advice
+
+    def _rows(self) -> list[list[str]]:
+        def row(label: str, where: str, spent: float, most: float) -> list[str]:
+            each, busy = 1000 * spent / max(1, self.batches), most / (self.seconds or 1)
+            return [label, where, f"{spent:,.3f}", f"{each:,.3f}", f"{min(1, busy):.0%}"]
+
+        rows = []
+        for label, spent in self.stages.items():
+            shares = {name: own[label] for name, own in self._places.items() if label in own}
+            others = [name for name in shares if name in (MAIN, COORDINATOR)]
+            if workers := len(shares) - len(others):
+                others.insert(0, f"{workers} worker{'s' * (workers > 1)}")
+            rows.append(row(label, ", ".join(others), spent, max(shares.values())))
+        return [*rows, row(LOOP, MAIN, self._looped, self._looped)]
+
+    def _footer(self) -> list[str]:
+        own = self.memory.get(MAIN, 0) / 2**20
+        others = sum(self.memory.values()) / 2**20 - own
+        memory = f"Memory: {own:,.0f} MB here" + f", {others:,.0f} MB in workers" * bool(others)
+        counts = f"Retries: {self.retries}. Restarts: {self.restarts}. Skipped: {self.skipped}."
+        verdict = [f"Bottleneck: {self.bottleneck}"] * (self.bottleneck is not None)
+        return [f"{memory}. {counts}" if own else counts, *self.notes, *verdict, self.advice]
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest few thousand batches as JSON that ui.perfetto.dev opens."""
+        spans = [(LOOP, "wait for a batch", *wait) for wait in self._waits]
+        steps = zip(self._waits, self._waits[1:], strict=False)
+        spans += [(LOOP, "step", last[1], following[0]) for last, following in steps]
+        ends: defaultdict[str, float] = defaultdict(float)
+        for name, ended, seconds, _ in self._stints:
+            # Stages take turns for each sample, so a task's are shown as totals, end to end.
+            at = max(ends[name], ended - sum(seconds.values()))
+            for label, spent in seconds.items():
+                spans.append((name, label, at, at := at + spent))
+            ends[name] = at
+        origin = min((span[2] for span in spans), default=0.0)
+        tracks = {name: number for number, name in enumerate([LOOP, *sorted(ends)], 1)}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": name}}
+            for name, number in tracks.items()
+        ]
+        for name, label, *times in sorted(spans, key=lambda span: span[2]):
+            start, stop = (round((moment - origin) * 1e6) for moment in times)
+            event = {"ph": "X", "name": label, "pid": 1, "tid": tracks[name]}
+            events.append({**event, "ts": start, "dur": max(0, stop - start)})
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)
+
+
+def _advice(
+    stage: str, place: str, stats: Stats, ledger: Ledger, recipe: Recipe, plan: Plan
+) -> str:
+    """What would make `stage` less of a wait."""
+    steps = explain(plan, recipe.settings, "").steps
+    step = next((step for step in steps if stage in step.stage.split("\n")), None)
+    if step is None:
+        return f"Use larger batches: the time goes to the loader's own work ({stage})."
+    if "in flight" in step.why:
+        return f"Raise the concurrency of {stage}, which has {step.why}."
+    if "no workers" in step.why:
+        return f'Pass num_workers="auto" to run {stage} in parallel and ahead of the loop.'
+    if "quicker than" in step.why or "cheaper than" in step.why:
+        return f"Use larger batches: {stage} is already quicker without workers."
+    if step.replicated == "no":
+        return (
+            f"More workers would not help, since {stage} runs in one place: move its slow part "
+            "into a .map() after it."
+        )
+    if place == MAIN:
+        return f"Make {stage} cheaper or batches larger: workers were no quicker at this size."
+    workers = [one for name, one in ledger.meter.workers.items() if name != COORDINATOR]
+    return _for_workers(stage, workers, stats, recipe)
+
+
+def _for_workers(stage: str, workers: list[Totals], stats: Stats, recipe: Recipe) -> str:
+    work = sum(sum(one.seconds.values()) for one in workers)
+    running, queued = sum(one.running for one in workers), sum(one.queued for one in workers)
+    longest = max(sum(one.seconds.values()) for one in workers)
+    # Threads that stand still although one of them is always at work are taking turns.
+    take_turns = running + queued < 0.85 * work and running + queued > 0.6 * longest
+    if recipe.settings.executor == "thread" and take_turns and running < 1.2 * longest:
+        return f'Pass executor="process": {stage} holds the GIL, so its threads take turns.'
+    if running + queued < work / 2:
+        return (
+            f"{stage} mostly waits rather than computes, so keep more calls in flight, with "
+            ".map(fn, concurrency=32) or more workers."
+        )
+    if recipe.settings.workers < (cores := available_cores()):
+        return f'Raise num_workers, or pass "auto": {stage} could use {cores} cores.'
+    return (
+        f"Make {stage} cheaper, cache its results with .in_memory_cache(), or add cores: "
+        f"it has all {cores} already."
+    )
+
+
+def _in_use(ledger: Ledger, recipe: Recipe) -> int:
+    most = recipe.settings.workers
+    if not recipe.settings.tunes:
+        return most
+    latest = deque((s[0] for s in ledger.meter.stints if s[0] != COORDINATOR), maxlen=4 * most)
+    return 0 if ledger.chooser.inline else len(set(latest))
+
+
+def _memory(ledger: Ledger, recipe: Recipe) -> dict[str, int]:
+    """Workers that have gone, or are out of reach, count as they last reported."""
+    memory: dict[str, int | None] = {MAIN: memory_of()}
+    memory |= {name: totals.memory for name, totals in ledger.meter.workers.items()}
+    crews = ledger.crews()
+    for role, crew in crews.started.items() if crews else ():
+        for number, pid in enumerate(crew.pids()):
+            memory[role if role == COORDINATOR else f"worker {number}"] = memory_of(pid)
+    return {name: size for name, size in memory.items() if size}
+
+
+def _large_lists(recipe: Recipe, plan: Plan) -> Iterator[str]:
+    """Reading a Python object writes to its reference count, so each worker copies its page."""
+    held = [code for node in plan.operators for code in node._user_code]
+    held += [getattr(node, "items", None) for node in plan.sources.values()]
+    queue = deque(("The dataset", root) for root in (recipe.dataset, *held))
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < 2000:
+        name, value = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) in (list, tuple) and len(value) >= _LARGE_LIST:
+            yield (
+                f"{name} is a plain {type(value).__name__} of {len(value):,} items, which every "
+                "worker process slowly copies. Wrap it in feedline.PackedList."
+            )
+        elif type(value) in (list, tuple):
+            queue.extend((f"{name}[{index}]", one) for index, one in enumerate(value[:32]))
+        elif type(value) is dict and len(value) <= 32:
+            queue.extend((f"{name}[{key!r}]", one) for key, one in value.items())
+        elif not isinstance(value, type | type(os)):
+            owner = type(value).__name__
+            queue.extend((f"{owner}.{key}", one) for key, one in attributes(value).items())

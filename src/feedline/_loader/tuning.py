@@ -1,0 +1,94 @@
+"""Whether `num_workers="auto"` uses its workers at all. It tries both ways, and keeps the quicker.
+
+A pass changes over as a restored one would, so its batches and states stay the same. How many of
+the workers are used is settled in `_plan/tuning.py`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+from feedline._loader.recipe import Recipe
+from feedline._pipes.interpreter import mentions
+from feedline._pipes.opaque import Opaque
+from feedline._plan.datasets import Sampled
+from feedline._plan.plan import Plan
+from feedline._random.owned import code_names
+
+#: Passes shorter than `LONG` are compared whole, start and end included, and at least `SHORT`
+#: seconds of them together. Longer ones are compared in stretches.
+SHORT, LONG = 0.05, 1.0
+#: The other way is tried again once the time that its last trial lost is this small a share.
+_LOSS_SHARE = 0.01
+
+
+class Reading(NamedTuple):
+    """Running totals, or the difference of two."""
+
+    batches: int = 0
+    #: Seconds in all, those that the training loop waited, and those that stages took anywhere.
+    elapsed: float = 0.0
+    waited: float = 0.0
+    work: float = 0.0
+
+    def since(self, earlier: Reading) -> Reading:
+        pairs: Any = zip(self, earlier, strict=True)
+        return Reading._make(now - then for now, then in pairs)
+
+
+class Chooser:
+    """Starts on the workers, so that code which connects to something on first use does so there.
+
+    It leaves them only if a batch takes about as long to wait for as to make.
+    """
+
+    def __init__(self) -> None:
+        self.inline = False
+        #: The latest wait for a batch, by `inline`.
+        self._costs: dict[bool, float] = {}
+        self._trying = False
+        #: Seconds until the next trial, and the least such pause, which grows with each trial.
+        self._pause = self._patience = 0.0
+
+    def observe(self, window: Reading) -> None:
+        """Take in a stretch that ran in one way, and choose the way for the next."""
+        cost, other = window.waited / window.batches, self._costs.get(not self.inline, 0.0)
+        before, self._costs[self.inline] = self._costs.get(self.inline, cost), cost
+        if self._trying:
+            self._trying, lost = False, cost > 0.95 * other
+            # The first workers' figure is from a cold start, so a win over it is checked at once.
+            self._pause = max(self._patience, lost * (cost - other) * window.batches / _LOSS_SHARE)
+            self._patience = max(4 * self._patience, 2 * window.elapsed)
+            self.inline ^= lost
+            return
+        self._pause -= window.elapsed
+        steady = min(cost, before)  # Noise only ever adds time.
+        if self.inline:
+            promising = self._pause <= 0 or steady > 2 * other
+        else:
+            promising = self._pause <= 0 and window.work / window.batches < 1.3 * steady
+        if promising and window.waited > 0.02 * window.elapsed:
+            self._costs[self.inline] = steady
+            self._trying, self.inline = True, not self.inline
+
+
+def may_run_inline(recipe: Recipe, plan: Plan) -> bool:
+    """Whether nothing that the program does or asks for depends on there being workers."""
+    settings = recipe.settings
+    if not settings.tunes or settings.timeout or settings.worker_init_fn or not settings.in_order:
+        return False
+    if all(getattr(node, "stays", "") for node in plan.nodes.values()):
+        return False  # It starts no workers anyway.
+    if any(getattr(node, "stateful", None) is not None for node in plan.nodes.values()):
+        return False
+    # Any other source may count its passes, and a worker's copy would not know of those made here.
+    sources = (node for node in plan.operators if isinstance(node, Opaque))
+    if not all(isinstance(one, Sampled) or inspect.isfunction(one.source) for one in sources):
+        return False
+    return not any(_asks_for_worker(code) for node in plan.operators for code in node._user_code)
+
+
+def _asks_for_worker(code: Any) -> bool:
+    name = "get_worker_info"
+    return name in code_names(code.__code__) if inspect.isfunction(code) else mentions(code, {name})

@@ -1,0 +1,183 @@
+"""`num_workers="auto"`. The rules get made-up measurements, and real loaders get forced choices."""
+
+import itertools
+import os
+import random
+import time
+
+import pytest
+import torch
+
+import feedline as fl
+from feedline._loader import loader as loaders
+from feedline._loader import stats as ledgers
+from feedline._loader.tuning import Chooser, Reading
+from feedline._plan import tuning
+from feedline._plan.tuning import Dial
+
+
+@pytest.fixture(autouse=True)
+def three_cores(monkeypatch):
+    monkeypatch.setattr(loaders, "available_cores", lambda: 3)
+
+
+def simulate(chooser, windows, inline, workers, work):
+    """The way that each window of one second ran in, given the seconds that a batch takes."""
+    ways = []
+    for _ in range(windows):
+        ways.append(chooser.inline)
+        batches = round(1 / (inline if chooser.inline else workers))
+        chooser.observe(Reading(batches, 1.0, 1.0, 0.0 if chooser.inline else work * batches))
+    return ways
+
+
+def test_cheap_work_moves_to_the_trainer_and_trials_grow_rare():
+    ways = simulate(Chooser(), 1000, inline=1e-4, workers=3e-4, work=1e-4)
+    assert ways[:2] == [False, True] and ways.count(False) < 10
+
+
+def test_work_that_gains_from_workers_never_runs_in_the_trainer():
+    assert not any(simulate(Chooser(), 100, inline=0.02, workers=0.01, work=0.02))
+
+
+def test_a_trial_that_loses_is_undone():
+    ways = simulate(Chooser(), 1000, inline=2e-4, workers=1e-4, work=1e-4)
+    assert ways[:3] == [False, True, False] and ways.count(True) < 10
+
+
+def test_work_that_turns_slow_goes_back_to_the_workers():
+    chooser = Chooser()
+    assert simulate(chooser, 200, inline=1e-4, workers=3e-4, work=1e-4)[-1]
+    assert not any(simulate(chooser, 50, inline=0.02, workers=0.01, work=0.02)[3:])
+
+
+def test_the_dial_follows_demand_within_the_cores():
+    dial, widths = Dial(48), []
+    for work, waited, own in [(8, 0.9, 0.1)] * 4 + [(2, 0, 1)] * 40:
+        dial.adjust(work, waited, own)
+        widths.append(dial.width)
+    assert widths[:4] == [16, 32, 48, 48] and widths[-1] == 4
+
+
+def test_one_pause_does_not_turn_the_dial_down():
+    dial = Dial(4)
+    for work, waited, own in [(4, 0.9, 0.1), (0.1, 0, 60)] * 10:
+        dial.adjust(work, waited, own)
+        assert dial.width == 4
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, size=50):
+        self.size, self.rng = size, random.Random(0)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        if index == 17:
+            raise ValueError("bad")
+        return f"{index} {self.rng.random()} {torch.rand(())}"
+
+
+def numbers():
+    yield from range(50)
+
+
+def jitter(value):
+    return f"{value} {random.random()}"
+
+
+def varied(sample):
+    return len(sample) % 5 > 0
+
+
+SOURCES = {
+    "dataset": lambda: {"dataset": Noisy(), "batch_size": 4, "shuffle": True},
+    "sampler": lambda: {"dataset": Noisy(), "sampler": fl.SubsetRandomSampler(range(20))},
+    "indexed": lambda: {"dataset": fl.pipe(Noisy()).shuffle().map(jitter).batch(4)},
+    "buffered": lambda: {
+        "dataset": fl.pipe(Noisy()).filter(varied).shuffle(buffer_size=9).batch(3)
+    },
+    "generator": lambda: {"dataset": fl.pipe(numbers).map(jitter).batch(4)},
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"seed": 1, "persistent_workers": True, "device": "meta"},
+        {"seed": 1, "shard": (1, 2), "uneven": "allow"},
+    ],
+    ids=["unseeded", "persistent", "sharded"],
+)
+def test_changing_over_at_any_time_changes_no_batch_and_no_state(monkeypatch, source, options):
+    def run(workers):
+        torch.manual_seed(0)
+        loader = fl.DataLoader(**SOURCES[source](), num_workers=workers, on_error="skip", **options)
+        ledger, steps = loader._ledger, []
+        with loader:
+            for epoch in range(3):
+                ledger.chooser.inline = epoch == 1
+                for batch in loader:
+                    steps.append((list(batch), loader.state_dict(), len(loader.errors) > 1))
+                    places.add(ledger._pass.inline)
+                    ledger._due = 0
+                    ledger._judged -= 10
+                    ledger._opening = ledger._opening._replace(batches=-8)
+        return steps
+
+    choices, places = itertools.cycle([False, True, True, True, False, False]), set()
+    monkeypatch.setattr(ledgers, "SHORT", 100)
+    monkeypatch.setattr(Chooser, "observe", lambda self, _: setattr(self, "inline", next(choices)))
+    monkeypatch.setattr(Dial, "worked", lambda self, *_: setattr(self, "width", self.width % 3 + 1))
+    expected = run(2)
+    assert run("auto") == expected and places == {False, True}
+
+
+def pid(_):
+    return os.getpid()
+
+
+def test_a_cheap_pipeline_ends_up_in_the_trainer():
+    loader = fl.DataLoader(fl.pipe(range(8)).map(pid).batch(2), num_workers="auto")
+    assert any(set(itertools.chain(*loader)) == {os.getpid()} for _ in range(50))
+
+
+def slow_pid(_):
+    time.sleep(0.002)
+    return os.getpid()
+
+
+def test_workers_are_added_for_a_waiting_loop_and_idled_for_a_slow_one(monkeypatch):
+    monkeypatch.setattr(tuning, "_FIRST", 1)
+    pipe = fl.pipe(range(10**6)).map(slow_pid).batch(1)
+    with fl.DataLoader(pipe, num_workers="auto") as loader:
+        batches = iter(loader)
+        assert len({batch[0] for batch in itertools.islice(batches, 400)}) == 3
+        for _ in itertools.islice(batches, 600):
+            time.sleep(0.01)
+            if loader.stats().workers < 3:
+                break
+        assert loader.stats().workers < 3
+
+
+class WantsWorker(Noisy):
+    def __getitem__(self, index):
+        return torch.utils.data.get_worker_info().id * 0 + os.getpid()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataset": WantsWorker(4)},
+        {"dataset": fl.pipe(range(4)).map(pid), "worker_init_fn": pid},
+        {"dataset": fl.pipe(range(4)).map(pid), "timeout": 60},
+        {"dataset": fl.pipe(range(4)).map(pid), "seeding": "worker"},
+    ],
+)
+def test_a_program_that_relies_on_workers_keeps_them(options):
+    loader = fl.DataLoader(num_workers="auto", **options)
+    loader._ledger.chooser.inline = True
+    assert os.getpid() not in torch.cat(list(loader)).tolist()

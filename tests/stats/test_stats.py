@@ -1,0 +1,194 @@
+import hashlib
+import itertools
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+
+import feedline as fl
+from feedline._counters import count
+
+
+def pause(planted, here):
+    if planted == here:
+        time.sleep(0.01 if here in ("collate", "loop") else 0.0025)
+
+
+class Disk(torch.utils.data.Dataset):
+    def __init__(self, planted=None):
+        self.planted = planted
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        pause(self.planted, "read")
+        return index
+
+
+def augment(planted, number):
+    pause(planted, "map")
+    return number
+
+
+def stack(planted, numbers):
+    pause(planted, "collate")
+    return torch.tensor(numbers)
+
+
+def measured(loader, planted=None, passes=1):
+    with loader:
+        for _ in range(passes):
+            for _ in loader:
+                pause(planted, "loop")
+        return loader.stats()
+
+
+def indexed(planted):
+    return fl.pipe(Disk(planted)).map(partial(augment, planted))
+
+
+def streamed(planted):
+    def disk():
+        return map(Disk(planted).__getitem__, range(120))
+
+    return fl.pipe(disk).map(partial(augment, planted)).shuffle(buffer_size=4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", [indexed, streamed])
+@pytest.mark.parametrize(
+    ("planted", "name"),
+    [("read", "disk"), ("map", "augment"), ("collate", "stack"), ("loop", "training loop")],
+)
+def test_a_delay_in_a_pipe_is_named(planted, name, source, workers):
+    pipe = source(planted).batch(4).collate(partial(stack, planted))
+    stats = measured(fl.DataLoader(pipe, num_workers=workers), planted)
+    assert name in stats.bottleneck.lower(), stats
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("planted", "name"),
+    [("read", "read(Disk)"), ("collate", "collate(stack)"), ("loop", "training loop")],
+)
+def test_a_delay_around_a_dataset_is_named(planted, name, workers):
+    collate = partial(stack, planted)
+    loader = fl.DataLoader(Disk(planted), 4, collate_fn=collate, num_workers=workers)
+    stats = measured(loader, planted)
+    assert stats.bottleneck == name, stats
+    assert (stats.wait_fraction > 0.5) == (planted != "loop")
+    assert f"Bottleneck: {name}" in str(stats)
+
+
+def test_a_slow_function_in_a_stateful_step_is_named_and_workers_are_not_advised():
+    pipe = fl.pipe(range(120)).groupby(partial(augment, "map"), group_size=1)
+    stats = measured(fl.DataLoader(pipe, batch_size=None, num_workers=2))
+    assert stats.bottleneck == "groupby(augment)" and "would not help" in stats.advice
+
+
+def test_a_slow_stage_that_the_workers_hide_is_not_the_bottleneck():
+    loader = fl.DataLoader(Disk("read"), 4, num_workers=4)
+    assert measured(loader, "loop").bottleneck == "training loop"
+
+
+def interpreted(number):
+    return sum(n * n for n in range(100_000)) and number
+
+
+def native(number):
+    return hashlib.pbkdf2_hmac("sha256", b"", b"", 10_000) and number
+
+
+@pytest.mark.parametrize("work", [interpreted, native, partial(augment, "map")])
+def test_the_gil_is_named_only_for_threads_that_take_turns(work):
+    pipe = fl.pipe(range(96)).map(work).batch(4)
+    loader = fl.DataLoader(pipe, num_workers=3, executor="thread")
+    assert [number for batch in loader for number in batch] == list(range(96))
+    assert ("GIL" in loader.stats().advice) == (work is interpreted), loader.stats()
+
+
+class Paths(Disk):
+    def __init__(self, wrap):
+        super().__init__()
+        self.paths = wrap(f"{number}.jpg" for number in range(60_000))
+
+
+def test_a_large_plain_list_is_named():
+    def report(dataset):
+        return " ".join(str(fl.DataLoader(dataset, num_workers=1).stats()).split())
+
+    plain = Paths(list)
+    for dataset in (torch.utils.data.Subset(plain, [0]), fl.pipe(plain).map(str)):
+        assert "Paths.paths is a plain list of 60,000 items" in report(dataset)
+    assert "PackedList" in report(fl.pipe(plain.paths))
+    assert "PackedList" not in report(Paths(fl.PackedList))
+
+
+def test_retries_restarts_and_skips_reach_the_trainer(tmp_path):
+    def flaky(number):
+        if number == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        if number == 50:
+            count("retries")
+        return 1 / (number % 30)
+
+    pipe = fl.pipe(range(60)).map(flaky).filter(bool).batch(4)
+    stats = measured(fl.DataLoader(pipe, num_workers=1, on_error="skip"), passes=2)
+    assert (stats.retries, stats.restarts, stats.skipped) == (2, 1, 4)
+
+
+def test_totals_cover_all_passes_but_not_the_time_between_them():
+    loader = fl.DataLoader(Disk(), 8)
+    assert loader.stats().bottleneck is None and "Iterate" in str(loader.stats())
+    began = time.perf_counter()
+    next(iter(loader))
+    time.sleep(0.05)
+    stats = measured(loader, passes=2)
+    assert stats.batches == 31 and stats.seconds < time.perf_counter() - began - 0.05
+    assert stats.samples_per_second == pytest.approx(8 * stats.batches_per_second)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+def test_memory_counts_what_workers_hold():
+    held = []
+
+    def hoard(number):
+        held.append(b"x" * 2**20)
+        return number
+
+    pipe = fl.pipe(range(200)).map(hoard).batch(4)
+    stats = measured(fl.DataLoader(pipe, num_workers=1, persistent_workers=True))
+    assert stats.memory["worker 0"] > 200 * 2**20 and stats.memory["main process"] > 0
+
+
+def test_the_trace_has_a_track_for_each_worker_with_no_overlaps(tmp_path):
+    stats = measured(fl.DataLoader(streamed("map").batch(4), num_workers=2))
+    stats.export_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    tracks = defaultdict(list)
+    for event in events[len(names) :]:
+        tracks[names[event["tid"]]].append(event)
+    assert set(tracks) == {"training loop", "coordinator", "worker 0", "worker 1"}
+    assert sum(event["name"] == "wait for a batch" for event in tracks["training loop"]) == 30
+    mapped = sum(event["dur"] for event in events if event["name"] == "map(augment)")
+    assert mapped / 1e6 == pytest.approx(stats.stages["map(augment)"], rel=0.01)
+    for track in tracks.values():
+        spans = sorted((event["ts"], event["ts"] + event["dur"]) for event in track)
+        assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
+
+
+def test_users_names_stay_text():
+    def marked(number):
+        return number
+
+    marked.__name__ = "[red]<b>"
+    stats = measured(fl.DataLoader(fl.pipe(range(4)).map(marked)))
+    assert "map([red]<b>)" in str(stats) and "<b>" not in stats._repr_html_()
