@@ -58,13 +58,18 @@ class _Words:
     def __init__(self, backend: Any, boundaries: Boundaries) -> None:
         self._backend = backend
         self._boundaries = boundaries
-        self._split = boundaries.pattern().findall
+        self._find_words = boundaries.pattern().findall
         self._by_library = _library.ShortTexts(backend)
         self._by_arrays = None if boundaries.has_doubts else ByteBPE.of(backend)
         self._memory: dict[str, bytes] = {}
         self._memory_bytes = 0
         self._warm = False
         self._recent = Recent(MEMORY_BYTES // 8)
+
+    def _split(self, text: str) -> list[str]:
+        if text.isprintable() and "  " not in text and text[:1] > " ":  # Only single spaces.
+            return text.replace(" ", "\0 ").split("\0")
+        return self._find_words(text)
 
     def rows(self, texts: Sequence[str]) -> list[bytes]:
         words, memory = list(map(self._split, texts)), self._memory

@@ -51,6 +51,8 @@ def bare_copy(backend: Any) -> Any:
 
 def encode(backend: Any, texts: list[str]) -> list[bytes]:
     """Encode each text."""
+    if len(texts) == 1 and len(texts[0]) < 256:  # Not worth waking the library's threads.
+        return [pack(backend.encode(texts[0], add_special_tokens=False).ids)]
     return [pack(row.ids) for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
