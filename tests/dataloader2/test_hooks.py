@@ -160,6 +160,11 @@ def test_hooks_get_only_what_precedes_a_step_that_is_not_replicable():
         iter(hooked(Stays(IterableWrapper([1]), IterableWrapper([2])), init))
 
 
+def test_a_source_that_is_not_replicable_is_hooked_once():
+    loader = hooked(Stays(range(3)), lambda pipe, info: pipe.map(partial(tagged, info)))
+    assert list(loader) == [((x, os.getpid()), WorkerInfo(1, 0)) for x in range(3)]
+
+
 def test_the_hooks_of_the_in_process_service_run_here():
     log = []
     service = InProcessReadingService(

@@ -41,7 +41,9 @@ def as_planned(datapipe: Any, hooks: Hooks, ranks: int) -> Any:
     if not any(hooks):
         return datapipe
     branches = _replicable_branches(datapipe)
-    if len(branches) != 1:
+    if not branches:
+        return Once(datapipe, hooks, ranks)
+    if len(branches) > 1:
         raise AssertionError(
             f"Hooks rewrite the one replicable branch of a pipe, but {len(branches)} feed its "
             "steps that are not replicable. Join the branches first, or drop the hooks."
@@ -120,6 +122,13 @@ class PerWorker(ShardingPoint):
         worker, rank = divmod(terms.lane.part, self._ranks)
         lane = Share(worker, terms.lane.of // self._ranks)
         return terms._replace(rank=Share(rank, self._ranks), lane=lane)
+
+
+class Once(PerWorker):
+    """For a pipe whose source is not replicable, so that there is only one copy to hook."""
+
+    def is_replicable(self) -> bool:
+        return False
 
 
 def _share(pipe: Any, own: WorkersPipe, terms: Terms) -> Operator:
