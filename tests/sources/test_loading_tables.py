@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -129,3 +130,17 @@ def test_a_cycle_of_columns_gives_the_batches_of_its_rows(tmp_path):
     )
     assert by_column == by_row
     assert by_row[:ROWS] != by_row[ROWS : 2 * ROWS]
+
+
+def with_worker(row):
+    time.sleep(0.002)
+    return row["id"], fl.get_worker_info().id
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_one_file_keeps_all_workers_busy_and_its_order(tmp_path, name):
+    data = content("jsonl", range(400))
+    path = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
+    loader = fl.DataLoader(fl.read_jsonl(path).map(with_worker), batch_size=None, num_workers=2)
+    order, workers = zip(*loader, strict=True)
+    assert (order, set(workers)) == (tuple(range(400)), {0, 1})
