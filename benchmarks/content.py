@@ -10,8 +10,6 @@ import torch
 
 from benchmarks.spec import Loader, Row
 
-LEVEL_TOLERANCE = 0.05
-
 
 @dataclass(frozen=True)
 class Content:
@@ -25,7 +23,8 @@ class Content:
             return f"{self.samples} samples against {other.samples}"
         if self.digest != other.digest:
             return "other values or another order"
-        if not np.allclose(self.levels, other.levels, rtol=LEVEL_TOLERANCE):
+        tolerance = 0.02 + 0.6 / self.samples**0.5  # Random draws average out slowly.
+        if not np.allclose(self.levels, other.levels, rtol=tolerance):
             return f"levels {np.round(self.levels, 2)} against {np.round(other.levels, 2)}"
         return None
 

@@ -9,6 +9,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -30,6 +31,7 @@ class Failed(Exception):
 
 class Host:
     def __init__(self, needs: tuple[str, ...], log: Path | None) -> None:
+        self._preloads: dict[str, None] = {}
         self._socket, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
@@ -37,11 +39,18 @@ class Host:
             _run_and_exit(_serve_forks, theirs, needs, log)
         theirs.close()
 
+    def preload(self, modules: list[str]) -> bool:
+        """Has these imported before any later fork. Returns whether any of them was new."""
+        known = len(self._preloads)
+        self._preloads |= dict.fromkeys(modules)
+        return len(self._preloads) > known
+
     def fork(self, timeout: float, make: Callable[..., object], *args: object) -> "Isolated":
         """Runs `make(*args)` in a new process, which has `timeout` seconds for each call."""
         mine, theirs = Pipe()
         with theirs:
             socket.send_fds(self._socket, [b"."], [theirs.fileno()])
+        mine.send(list(self._preloads))
         return Isolated(mine, timeout, (make, args))
 
     def close(self) -> None:
@@ -122,6 +131,9 @@ def _serve_forks(requests: socket.socket, needs: tuple[str, ...], log: Path | No
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children are reaped as they end.
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
         with Connection(descriptors[0]) as connection:
+            for module in connection.recv():
+                if module not in sys.modules:
+                    _import_all((module,))  # A few exist only as another import's side effect.
             if os.fork() == 0:
                 requests.close()
                 _run_and_exit(_serve_calls, connection, missing)

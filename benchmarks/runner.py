@@ -15,7 +15,17 @@ from benchmarks.content import Content
 from benchmarks.isolation import Failed, Host, Isolated
 from benchmarks.rows import ROWS
 from benchmarks.session import Session
-from benchmarks.spec import Contender, Job, Outcome, Result, Role, Row, Setting, Unavailable
+from benchmarks.spec import (
+    Contender,
+    Figures,
+    Job,
+    Outcome,
+    Result,
+    Role,
+    Row,
+    Setting,
+    Unavailable,
+)
 
 # A peer whose trial is this many times slower than the best peer's is not timed again.
 HOPELESS = 2
@@ -57,7 +67,9 @@ def run_row(
     hosts: Hosts,
     effort: Effort,
 ) -> Result:
-    result = Result(row.name, row.work, row.unit, row.target.text, shape)
+    result = Result(
+        row.name, row.work, row.unit, row.target.text, row.target.speedup, row.group, shape
+    )
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
         job = Job(SimpleNamespace(**shape), Path(folder), data)
         try:
@@ -96,15 +108,19 @@ class _Race:
         else:
             self._set_aside_hopeless_peers()
             self._time_rounds()
+            if self._recall_peers():
+                self._time_rounds()
 
     def _running(self) -> list[Outcome]:
         outcomes = self._result.outcomes
         return [each for each in outcomes if each.status == "ok" and not each.estimated]
 
+    def _host(self, outcome: Outcome) -> Host:
+        return self._hosts[self._row.contender(outcome.name).needs]
+
     def _start(self, outcome: Outcome, setting: Setting) -> "closing[Isolated]":
-        host = self._hosts[self._row.contender(outcome.name).needs]
         args = self._row.name, outcome.name, setting, self._job
-        return closing(host.fork(self._effort.timeout, _open_session, *args))
+        return closing(self._host(outcome).fork(self._effort.timeout, _open_session, *args))
 
     def _choose_setting(self, outcome: Outcome) -> None:
         settings = self._row.contender(outcome.name).settings
@@ -121,21 +137,24 @@ class _Race:
         window = self._effort.trial_seconds
         with self._start(outcome, setting) as session:
             for seconds in [window] if self._row.fresh else [window / 4, window]:
+                figures: Figures
                 if outcome.role is Role.PEER and self._batches:
                     figures = session.call("estimate_pass", self._batches, seconds)
                 else:
                     figures = session.call("time_passes", 0 if self._row.fresh else seconds / 2)
                     self._batches = self._batches or figures["batches"]
-        return float(figures["cost"])
+            imported = self._host(outcome).preload(session.call("imported"))
+        return self._try(outcome, setting) if imported and self._row.fresh else figures["cost"]
 
     def _read(self, outcome: Outcome) -> None:
         """The untimed pass. Memory is sampled here, where the sampling disturbs no clock."""
         with self._start(outcome, outcome.setting) as session:
-            host = self._hosts[self._row.contender(outcome.name).needs]
+            host = self._host(outcome)
             outcome.base_bytes = memory.standalone(session.pid, host.pid) or None
             peak = memory.Peak(session.pid, [os.getpid(), *self._hosts.pids()])
             content: Content = session.call("read", watch=peak.sample)
             outcome.peak_bytes = peak.added
+            host.preload(session.call("imported"))
             # Later epochs take other paths: caches, reused buffers, tuned settings.
             if outcome.role is Role.OURS and (fault := session.call("read").difference(content)):
                 raise Failed(f"its second pass differs from its first: {fault}")
@@ -168,6 +187,16 @@ class _Race:
                 peer.estimated = True
                 peer.rounds = [{"cost": cost}]
 
+    def _recall_peers(self) -> bool:
+        """If a peer that was set aside now looks the fastest, all must run again with it."""
+        best = self._result.timed(Role.PEER)
+        aside = [each for each in self._result.outcomes if each.estimated]
+        if not best or all(each.median() > best.median() for each in aside):
+            return False
+        for outcome in self._result.outcomes:
+            outcome.estimated, outcome.rounds = False, []
+        return True
+
     def _time_rounds(self) -> None:
         with ExitStack() as stack:
             sessions: dict[str, Isolated] = {}
@@ -191,8 +220,8 @@ class _Race:
             outcome.rounds.append(self._time(outcome, session, 0))
         outcome.cold_seconds = outcome.median()
 
-    def _time(self, outcome: Outcome, session: Isolated, at_least: float) -> dict[str, float]:
-        figures: dict[str, float] = session.call("time_passes", at_least)
+    def _time(self, outcome: Outcome, session: Isolated, at_least: float) -> Figures:
+        figures: Figures = session.call("time_passes", at_least)
         batches, checked = figures.pop("batches"), self._contents[outcome.name].batches
         if batches != checked:
             raise Failed(f"a timed pass had {batches:g} batches, and the checked one {checked}")

@@ -1,5 +1,6 @@
 """One contender at one setting, inside its own process: builds the loader and runs its passes."""
 
+import sys
 import time
 from functools import cached_property
 
@@ -13,6 +14,7 @@ class Session:
         self._contender = contender
         self._setting = setting
         self._job = job
+        self._modules = set(sys.modules)
         self._input = (contender.setup or row.setup)(job)
 
     @cached_property
@@ -38,12 +40,22 @@ class Session:
         return {"cost": elapsed / passes, "batches": batches / passes}
 
     def estimate_pass(self, batches: float, window: float) -> Figures:
-        """The wait for the first batch, plus the rest at the pace of the next `window` seconds."""
+        """Like `time_passes`, but a pass ends `window` seconds after its first batch."""
+        costs = [self._extrapolate(batches, window)]
+        while sum(costs) < window and not self._row.fresh:
+            costs.append(self._extrapolate(batches, window))
+        return {"cost": sum(costs) / len(costs)}
+
+    def _extrapolate(self, batches: float, window: float) -> float:
         started = time.perf_counter()
         for done, _ in enumerate(self._loader):
             now = time.perf_counter()
             if done == 0:
                 first = now
             elif now - first > window and done < batches:
-                return {"cost": first - started + (now - first) / done * (batches - 1)}
-        return {"cost": time.perf_counter() - started}
+                return first - started + (now - first) / done * (batches - 1)
+        return time.perf_counter() - started
+
+    def imported(self) -> list[str]:
+        """The modules that this process had to import for itself."""
+        return [name for name in list(sys.modules) if name not in self._modules]

@@ -96,6 +96,8 @@ class Result:
     work: str
     unit: str
     target: str
+    target_speedup: float | None
+    group: str | None
     shape: dict[str, Any]
     status: str = "ok"
     note: str = ""
@@ -116,6 +118,7 @@ class Target:
 
     text: str
     judge: Callable[[Outcome, Result], Verdict | None]
+    speedup: float | None = None  # Over the fastest peer, if that is what it asks for.
 
 
 @dataclass(frozen=True)

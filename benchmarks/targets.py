@@ -19,7 +19,7 @@ def faster(factor: float) -> Target:
         ratio = ours.speedup_over(peer)
         return Verdict(times(ratio), ratio >= factor)
 
-    return Target(f"{factor:g}x", judge)
+    return Target(f"{factor:g}x", judge, factor)
 
 
 def near_reference(share: float, name: str) -> Target:
@@ -93,4 +93,4 @@ def _combine(
             return None
         return Verdict(f"{one.measured}, {other.measured}", rule([one.met, other.met]))
 
-    return Target(first.text + joint + second.text, judge)
+    return Target(first.text + joint + second.text, judge, first.speedup)

@@ -11,6 +11,7 @@ from samples import Calls, draws, epoch, flat
 
 import feedline as fl
 from feedline._random import globals as global_generators
+from feedline._random.inert import may_draw
 from feedline._random.permutation import permute
 
 MODULE_RNG = np.random.default_rng(0)
@@ -201,3 +202,11 @@ def test_permutations_are_uniform():
     assert chi_square(np.bincount(cells)) < 140  # 90 degrees of freedom
     first = permute(np.arange(200_000), 10**9, 1) // 10**8
     assert chi_square(np.bincount(first[:-1] * 10 + first[1:])) < 160
+
+
+def test_only_plain_arithmetic_goes_without_reseeding():
+    dataset = Calls(3, draws)
+    assert not any(map(may_draw, [abs, lambda x: x * 2 + 1, lambda row: (row["a"] > 0, -row[1])]))
+    drawing = [draws, dataset, next, lambda i: dataset[i], lambda pair: pair[0][pair[1]]]
+    drawing += [lambda fn: fn(), lambda row: row.noise, lambda items: [*items], lambda i, d=1: d]
+    assert all(map(may_draw, drawing))

@@ -89,7 +89,9 @@ def default_convert(data: Any) -> Any:
 
     Arrays of strings or objects stay as they are, and plain tuples become lists.
     """
-    if type(data) in _PLAIN or isinstance(data, (torch.Tensor, str, bytes)):
+    if type(data) in _PLAIN or (isinstance(data, list) and _PLAIN.issuperset(map(type, data))):
+        return data
+    if isinstance(data, (torch.Tensor, str, bytes)):
         return data
     if type(data).__module__ == "numpy":
         if type(data) is np.ndarray and data.dtype.kind in "SUO":
@@ -97,8 +99,6 @@ def default_convert(data: Any) -> Any:
         return torch.as_tensor(data)
     if isinstance(data, (dict, Mapping)):
         return like_mapping(data, {key: default_convert(data[key]) for key in data})
-    if isinstance(data, list) and _PLAIN.issuperset(map(type, data)):
-        return data
     if isinstance(data, Sequence):
         items = [default_convert(item) for item in data]
         plain_tuple = isinstance(data, tuple) and not is_namedtuple(data)

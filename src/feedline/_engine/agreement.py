@@ -80,8 +80,10 @@ class Ballot:
         self._subject = f"{zlib.crc32(repr((members, subject)).encode()):x}"
         self._name, self._round = "", 0
 
-    def goes_on(self, has_batch: bool, needs_all: bool) -> bool:
+    def goes_on(self, has_batch: bool, needs_all: bool, step: int = 0) -> bool:
         """Whether any rank has a batch for this step, or all have."""
+        if not self._round:  # The vote of a peek says nothing of a pass that starts elsewhere.
+            self._subject += f"+{step}"
         self._vote(has_batch)
         if has_batch != needs_all:
             return has_batch

@@ -102,7 +102,7 @@ class Evener:
             return
         if lengths is None:
             timeout = ranks.timeout or run.host.settings.timeout
-            self._ballot = Ballot(ranks.members or (), plan.fingerprint, timeout)
+            self._ballot = Ballot(ranks.members or (), (plan.fingerprint, run.terms.epoch), timeout)
         elif max(lengths) < ENDLESS:
             self._steps = max(lengths) if mode == "pad" else min(lengths)
             if not run.terms.starts:
@@ -139,7 +139,7 @@ class Evener:
     def _goes_on(self, has_batch: bool, step: int) -> bool:
         if self._ballot:
             # Nobody waits at the first step, so that a lone rank may peek at a batch.
-            going = self._ballot.goes_on(has_batch, needs_all=self._mode == "drop" and step > 0)
+            going = self._ballot.goes_on(has_batch, self._mode == "drop" and step > 0, step)
             if not going:
                 self._ballot.close()
             return going

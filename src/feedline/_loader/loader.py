@@ -167,7 +167,7 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         self._last_recipe: Recipe | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe", "_fit")
+        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe", "_fit", "_prepared")
         return {name: value for name, value in vars(self).items() if name not in running}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

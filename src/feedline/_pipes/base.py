@@ -7,12 +7,26 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from torch.utils.data import DataChunk, Dataset, IterableDataset
+import torch.utils.data
+from torch.utils.data import Dataset, IterableDataset
 
 __all__ = ["DataChunk", "MapDataPipe", "Pipe", "functional_datapipe"]
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)
+
+
+class DataChunk(torch.utils.data.DataChunk[T]):
+    """The list that `batch` yields. Unlike torch's, it is built and read at the speed of a list."""
+
+    __init__ = list.__init__
+    __iter__ = list.__iter__
+
+    @functools.cached_property
+    def items(self) -> list[T]:  # type: ignore[override]
+        """The items as a plain list."""
+        return list(self)
 
 
 class _Chainable:

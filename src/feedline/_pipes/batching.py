@@ -25,7 +25,7 @@ _TABLE_ROWS = 16384
 class Batcher(Operator):
     """Group items into lists of `batch_size`. The last may be shorter, unless `drop_last`."""
 
-    _makes_batches = True
+    _makes_batches = _keeps_nothing = True
 
     def __init__(
         self,

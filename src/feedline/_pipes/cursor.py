@@ -58,6 +58,14 @@ class Cursor:
             cursor.close()
 
 
+class Mapped(Cursor):
+    """Outputs made from another cursor's items with none held back, so the position is its."""
+
+    def __init__(self, source: Cursor, items: Iterator[Any]) -> None:
+        self.inputs, self.items = (source,), items
+        self.state, self.reach = source.state, source.reach  # type: ignore[method-assign]
+
+
 def furthest(reaches: Iterable[Reach]) -> Reach:
     merged: Reach = {}
     for reach in reaches:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._pipes.base import Pipe
-from feedline._pipes.cursor import Cursor, Progress, Reach, State, Tally, resumed
+from feedline._pipes.cursor import Cursor, Mapped, Progress, Reach, State, Tally, resumed
 from feedline._pipes.run import Run, Terms
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Operator(Pipe[Any]):
 
     #: Whether `_stream` keeps items between outputs, and so calls `Progress.mark`.
     _holds_items: ClassVar[bool] = False
+    #: Whether it has no memo either, so that its position is that of its one input.
+    _keeps_nothing: ClassVar[bool] = False
     #: Whether it pairs its inputs by position. They then bring SKIPPED for a failed sample.
     _pairs_inputs: ClassVar[bool] = False
     #: Whether it can hand SKIPPED on, in its place, to such an operator downstream.
@@ -120,6 +122,9 @@ class Operator(Pipe[Any]):
 
     def _open(self, run: Run, state: State) -> Cursor:
         """Start iterating at a saved position. Nothing is read before the first `next`."""
+        if self._keeps_nothing:
+            source = self.inputs[0]._open(run, state)
+            return Mapped(source, self._stream(Progress((), {}), run, source.items))
         memo, positions, replay = resumed(state, {}, [None] * len(self.inputs), 0)
         cursors = [pipe._open(run, at) for pipe, at in zip(self.inputs, positions, strict=True)]
         at = Progress(cursors, dict(memo))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
-_CONTAINERS = (list, tuple, range, np.ndarray)
+CONTAINERS = (list, tuple, range, np.ndarray)
 _BYTES_AT_ONCE = 4 << 20
 
 
@@ -85,7 +85,7 @@ class Sequence(Source):
 
     @property
     def _user_code(self) -> tuple[Any, ...]:
-        return () if type(self.items) in _CONTAINERS else (self.items,)
+        return () if type(self.items) in CONTAINERS else (self.items,)
 
     @property
     def _settings(self) -> tuple[Any, ...]:
@@ -99,7 +99,7 @@ class Sequence(Source):
         indices = run.follow(self, positions.tolist())
         if type(items) is range and items.start == 0 and items.step == 1:
             return indices
-        if type(items) in _CONTAINERS and not run.trace.poison:
+        if type(items) in CONTAINERS and not run.trace.poison:
             return map(items.__getitem__, indices)
         return run.each(self, items.__getitem__, indices)
 

@@ -18,7 +18,7 @@ from feedline._pipes.reading import Reading, is_stateful
 from feedline._pipes.run import SKIPPED, Run, blame
 from feedline._pipes.sharding import Split
 from feedline._pipes.shuffling import Shuffler
-from feedline._pipes.sources import Sequence
+from feedline._pipes.sources import CONTAINERS, Sequence
 from feedline._plan.plan import Plan, Wishes
 from feedline._plan.stage import Stage
 from feedline._random.samplers import Order, order_of
@@ -130,7 +130,9 @@ class Fetch(Stateless):
 
     @property
     def _user_code(self) -> tuple[Any, ...]:
-        return () if self.gather is not None else (self.read.dataset, self.fn)
+        dataset = self.read.dataset
+        reading = () if self.gather is not None or type(dataset) in CONTAINERS else (dataset,)
+        return reading if self._collates or self.fn is default_convert else (*reading, self.fn)
 
     @property
     def _settings(self) -> tuple[Any, ...]:

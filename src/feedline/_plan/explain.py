@@ -14,7 +14,7 @@ from feedline._plan.fusion import is_concurrent
 from feedline._plan.host import Settings
 from feedline._plan.lanes import Coordinated, Lanes
 from feedline._plan.plan import Plan, Wishes
-from feedline._plan.planner import plan_pipe
+from feedline._plan.planner import Convert, plan_pipe
 from feedline._plan.stage import Stage
 from feedline._plan.table import Tabular
 
@@ -73,7 +73,7 @@ def _steps(node: Operator, place: str, copies: str, workers: str, seen: set[int]
         yield from _steps(source, inner, inner_copies, inner_workers, seen)
     if isinstance(node, Stage):
         yield _stage(node, place, copies, workers)
-    elif not isinstance(node, Coordinated | Branch) and getattr(node, "_kind", node._label):
+    elif not isinstance(node, Coordinated | Branch | Convert) and node._label:
         yield Step(node._label, place, copies, _why_serial(node))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from feedline._pipes.batching import Batcher
 from feedline._pipes.branching import Branch, Hub
+from feedline._pipes.column_forms import column_form
 from feedline._pipes.graph import rebuilt, walk
 from feedline._pipes.mapping import Mapper
 from feedline._pipes.opaque import Opaque
@@ -55,7 +56,8 @@ def fuse(graph: Operator, aligned: bool) -> Operator:
         wanted = down.gaps and (passes_gaps or node._pairs_inputs)
         down = down._replace(gaps=wanted or node._pairs_inputs)
         inputs = [visit(source, down) for source in node.inputs]
-        if isinstance(node, Stateless) and not is_concurrent(node):
+        staged = not node._keeps_nothing or isinstance(inputs[0], Stage)
+        if isinstance(node, Stateless) and not is_concurrent(node) and staged:
             return _tuned(_with(inputs[0], node), down, aligned)
         for source in inputs:
             if isinstance(source, Stage):
@@ -112,7 +114,7 @@ def _tuned(stage: Stage, down: Downstream, aligned: bool) -> Stage:
 def _column_rows(stage: Stage) -> int:
     """The rows in a unit of a stage that works on whole columns only, or else 0."""
     reader = stage.operators[0] if stage.indexed and not stage.fused else None
-    if not isinstance(reader, RowSource) or stage.drawing:
+    if not isinstance(reader, RowSource) or not all(map(column_form, stage._user_code)):
         return 0
     rows = reader.rows
     if not (rows.tabular or rows.stacked) or any(len(op.inputs) > 1 for op in stage.operators):

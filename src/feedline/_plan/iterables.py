@@ -15,6 +15,7 @@ from torch.utils.data.graph import traverse_dps
 
 from feedline._engine.info import Acting, Info
 from feedline._engine.notices import announce
+from feedline._pipes.batching import Collator
 from feedline._pipes.cursor import Cursor, State
 from feedline._pipes.graph import inputs_of
 from feedline._pipes.interpreter import mentions
@@ -23,7 +24,6 @@ from feedline._pipes.operator import name_of
 from feedline._pipes.reading import Private, Reading
 from feedline._pipes.run import Run, Share
 from feedline._pipes.sharding import Split
-from feedline._plan.fusion import fuse
 from feedline._plan.host import Host
 from feedline._plan.lanes import Lanes, Remote
 from feedline._plan.plan import Plan, Wishes
@@ -180,14 +180,11 @@ def plan_iterable(dataset: Any, wishes: Wishes, own_share: Share, follows_epochs
     samples.wary = wishes.replicate is None
     lane = finished(samples, wishes)
     lane._private = ("lanes",)
-    stage = fuse(lane, aligned=False)
-    assert isinstance(stage, Stage)
-    stage.cap, stage.fixed, stage.goes_on, stage.stays = 1, True, True, "in the dataset's lane"
-    for node in (stage.inputs[0], *stage.inputs[0].inputs):
-        if isinstance(node, Samples):
-            node._unit = samples._unit
+    if isinstance(lane, Collator):
+        lane = stage = Stage(lane.inputs[0], fetches=False, fused=(lane,))
+        stage.fixed, stage.goes_on, stage.stays = True, True, "in the dataset's lane"
     replicate = True if filtered and wishes.replicate is None else wishes.replicate
-    lanes = Replicas(stage, wishes.lanes or (1 if replicate is False else wishes.lanes_per_rank))
+    lanes = Replicas(lane, wishes.lanes or (1 if replicate is False else wishes.lanes_per_rank))
     lanes.name = name_of(dataset)
     lanes.undecided = replicate is None and wishes.lanes is None and lanes.count > 1
     if wishes.rank is None or filtered:

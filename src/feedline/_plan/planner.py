@@ -39,7 +39,7 @@ _ADDED = 500_000  # The numbers of operators that a loader adds.
 class Convert(Stateless):
     """What a loader does to items that it does not batch."""
 
-    _kind = ""
+    _kind, _keeps_nothing = "", True
 
     @property
     def _label(self) -> str:

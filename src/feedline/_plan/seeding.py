@@ -8,6 +8,7 @@ from typing import Any
 
 from feedline._random import globals as global_generators
 from feedline._random.owned import Owned
+from feedline._random.seeds import derive
 
 _threads = threading.RLock()
 
@@ -17,7 +18,9 @@ class Seeder:
 
     def __init__(self, code: Iterable[Any], reseeds: bool, shields: bool, threaded: bool) -> None:
         self._code, self._reseeds, self._shields = tuple(code), reseeds, shields
-        self._threaded, self._looks_again = threaded, True
+        # Some objects make their generator on first use, and then each worker has the same.
+        self._threaded, self._looks_again = threaded, not shields
+        self._seeds: global_generators.Seeds | None = None
         self._find()
 
     def _find(self) -> None:
@@ -35,7 +38,7 @@ class Seeder:
         if self._owned and states[1]:
             self._owned.put(states[1])
 
-    def begin(self, key: int, paused: Any) -> None:
+    def begin(self, key: int, position: int, paused: Any) -> None:
         """Start a unit, or go on with one from the states that `take` gave."""
         if self._threaded and self._owned:
             _threads.acquire()  # Threads share the objects, so they take turns with them.
@@ -45,16 +48,18 @@ class Seeder:
             self._put(paused)
             return
         if self._reseeds:
-            global_generators.seed(key)
+            if self._seeds is None or self._seeds.key != key:
+                self._seeds = global_generators.Seeds(key)
+            self._seeds.put(position)
         if self._owned:
-            self._owned.seed(key)
+            self._owned.seed(derive(key, position))
 
     def end(self, finished: bool) -> None:
         if self._shields:
             self._put(self._outer)
         if self._threaded and self._owned:
             _threads.release()
-        if finished and self._looks_again:  # Some objects make their generator on first use.
+        if finished and self._looks_again:
             self._looks_again = False
             if self._owned is None:
                 self._find()

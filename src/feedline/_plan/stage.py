@@ -25,7 +25,7 @@ from feedline._pipes.reading import saved
 from feedline._pipes.run import SKIPPED, Failure, Run
 from feedline._plan.host import Host
 from feedline._plan.seeding import Seeder
-from feedline._random.seeds import derive
+from feedline._random.inert import may_draw
 
 #: Start, stop and items (None if they are fetched by position). Its reader may add more fields.
 Unit = tuple[Any, ...]
@@ -89,7 +89,7 @@ class Stage(Operator):
     @cached_property
     def drawing(self) -> list[Any]:
         """Users' objects that may draw random numbers. One with a column form may not."""
-        return [code for code in self._user_code if column_form(code) is None]
+        return [code for code in self._user_code if column_form(code) is None and may_draw(code)]
 
     @cached_property
     def chunk(self) -> int | None:
@@ -152,9 +152,11 @@ def compute(
             continue
         trace.unit = start
         if whole is None:
-            trace.seconds = defaultdict(float) if careful or clock.total >= clock.due else None
+            end = units[-1][1] if indexed and stage.fetches_whole_tasks else stop  # type: ignore[index]
+            affordable = clock.total >= clock.due + clock.price * (end - start - 1)
+            trace.seconds = defaultdict(float) if careful or affordable else None
             if indexed and stage.fetches_whole_tasks:
-                whole = _fetched(indexed, start, units[-1][1], run)  # type: ignore[index]
+                whole = _fetched(indexed, start, end, run)
         if indexed:
             items = islice(whole or _fetched(indexed, start, stop, run), stop - start)
         else:
@@ -169,7 +171,7 @@ def compute(
             error = None
             began, outer = perf_counter(), use_allocator(allocate)
             if seeder:
-                seeder.begin(derive(seed, start), paused)
+                seeder.begin(seed, start, paused)
             try:
                 outputs.extend(islice(items, chunk) if chunk else items)
                 last = not chunk or len(outputs) < chunk
@@ -185,7 +187,7 @@ def compute(
             clock.unreported += spent
             host.accounted += spent
             if trace.seconds:
-                clock.sampled(trace.seconds, trace.timings)
+                clock.sampled(trace.seconds, trace.timings, stop - start)
                 trace.seconds.clear()
                 trace.timings = 0
             extra = None

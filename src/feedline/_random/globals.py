@@ -18,6 +18,8 @@ import numpy as np
 import torch
 
 _TWISTER_BYTES = 625 * 4
+#: The 64-bit draws that seed all three.
+_DRAWS = 626
 _python: Any = random.seed.__self__  # type: ignore[attr-defined]
 _numpy: Any = np.random
 _torch = torch.default_generator
@@ -73,15 +75,19 @@ def take() -> Globals:
 
 def put(states: Globals) -> None:
     """Set the generators."""
-    (words, normal), numpy, torch_state = states
+    python, numpy, torch_state = states
+    _put_python(*python)
+    _put_numpy(numpy)
+    _torch.set_state(torch_state)
+
+
+def _put_python(words: bytes | memoryview, normal: float | None) -> None:
     if _python_twister is None:
-        index, *rest = array("I", words)
+        index, *rest = array("I", bytes(words))
         random.setstate((random.Random.VERSION, (*rest, index), None))
     else:
         _python_twister[:] = words
     _python.gauss_next = normal
-    _put_numpy(numpy)
-    _torch.set_state(torch_state)
 
 
 def _put_numpy(state: tuple[bytes, float | None] | dict[str, Any]) -> None:
@@ -115,12 +121,31 @@ def peek() -> Globals:
     return states
 
 
+class Seeds:
+    """States for the generators, one for each position under a key.
+
+    The twisters' own seeding is slow, and NumPy's takes only 32 bits. Both states are instead cut
+    from one PCG64 stream, which can be entered anywhere.
+    """
+
+    def __init__(self, key: int) -> None:
+        self.key, self._bits, self._next = key, np.random.PCG64(key), 0
+
+    def put(self, position: int) -> None:
+        if position != self._next:
+            self._bits.advance((position - self._next) * _DRAWS % 2**128)
+        self._next = position + 1
+        raw = memoryview(self._bits.random_raw(_DRAWS))  # type: ignore[arg-type]
+        _torch.manual_seed(raw[-1] >> 1)
+        words = raw.cast("B")
+        # Python keeps its index before the words, and NumPy after. Both start at the first.
+        words[:4] = words[2 * _TWISTER_BYTES - 4 : 2 * _TWISTER_BYTES] = bytes(4)
+        _put_python(words[:_TWISTER_BYTES], None)
+        _use_twister()[:] = words[_TWISTER_BYTES : 2 * _TWISTER_BYTES]
+
+
 def seed(key: int) -> None:
-    """Seed the generators from a 63-bit key, each differently, since all three are twisters."""
-    _python.seed(key)
-    _use_twister()
-    np.random.seed(key >> 31)
-    _torch.manual_seed(key)
+    Seeds(key).put(0)
 
 
 def seed_as_worker(base_seed: int, worker: int) -> None:

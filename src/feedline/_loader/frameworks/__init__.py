@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from feedline._loader.frameworks import accelerate, lightning
+from feedline._loader.frameworks import accelerate, lightning, skipping
 from feedline._loader.frameworks.checkpoints import for_checkpoint
 from feedline._loader.frameworks.stack import Answers, package_of
 
@@ -22,6 +22,7 @@ _ANSWERS: dict[str, Answers] = {
     "lightning": lightning.answers,
     "lightning_fabric": lightning.answers,
     "pytorch_lightning": lightning.answers,
+    "transformers": skipping.answers,
 }
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from itertools import chain, islice, repeat
+from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from torch.utils.data import IterableDataset
 
 from feedline._engine.notices import announce
 from feedline._loader.evening import _rows, valid
+from feedline._loader.frameworks import skipping
 from feedline._loader.frameworks.splits import may_split, splits_itself
 from feedline._loader.frameworks.stack import called_from
 from feedline._loader.ranks import ranks_of, shared_seed, world
@@ -49,7 +50,7 @@ def answers(loader: DataLoader[Any], name: str, caller: FrameType) -> dict[str, 
     if function == "prepare_data_loader":
         return _as_stock(loader, name)
     if function == "skip_first_batches":
-        return _as_skippable(loader, name, caller)
+        return skipping.stock_attributes(loader, caller.f_locals.get("num_batches", 0))
     # This makes `save_state` and `load_state` take the loader's position along.
     return {"use_stateful_dataloader": True}
 
@@ -172,57 +173,6 @@ def _gather_real(accelerator: Any, input_data: Any, use_gather_object: bool = Fa
         return tensor[real] if tensor.shape[:1] == (len(real),) else tensor
 
     return utils.recursively_apply(trimmed, gathered)
-
-
-class _Epoch:
-    """The loader's batches, as the "batch sampler" of a stock loader that drops the first few."""
-
-    def __init__(self, loader: DataLoader[Any], dropped: int) -> None:
-        self._loader, self._dropped = loader, dropped
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        if self._loader._epochs.restored is None:
-            self._loader.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Any]:
-        loader, restored = self._loader, self._loader._epochs.restored
-        if restored is None or restored.body["pass"] is None:
-            return iter(loader)
-        if self._dropped:  # The state has already passed them.
-            return chain(repeat(None, self._dropped), loader)
-        return self._rest_or_next()
-
-    def _rest_or_next(self) -> Iterator[Any]:
-        """Programs count a checkpoint made on an epoch's last batch as the start of the next."""
-        rest = iter(self._loader)
-        first = list(islice(rest, 1))
-        yield from chain(first, rest) if first else self._loader
-
-
-class _Identity:
-    """A dataset whose keys are already the batch."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitems__(self, batch: Any) -> Any:
-        return batch
-
-    __call__ = __getitems__
-
-
-def _as_skippable(loader: DataLoader[Any], name: str, caller: FrameType) -> dict[str, Any]:
-    """The attributes from which `skip_first_batches` builds a loader that reads this one."""
-    same = _Identity(loader.dataset)
-    stock = torch.utils.data.DataLoader(same, collate_fn=same, generator=torch.Generator())  # type: ignore[arg-type, var-annotated]
-    attributes = {key.lstrip("_"): value for key, value in vars(stock).items()}
-    return {**attributes, "batch_sampler": _Epoch(loader, caller.f_locals.get("num_batches", 0))}
 
 
 def _epoch_setter(pipe: Pipe[Any]) -> Callable[[int], None] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -12,13 +11,16 @@ from torch.utils.data import DistributedSampler
 
 from feedline._loader.draws import Draws
 from feedline._loader.frameworks.stack import LIGHTNING, called_from
+from feedline._loader.state import Mark
 
 if TYPE_CHECKING:
     from feedline._loader.loader import DataLoader
 
 
 def answers(loader: DataLoader[Any], name: str, caller: FrameType) -> dict[str, Any]:
-    """A loader that splits its data itself seems to have the sampler that would be injected."""
+    if name == "__dict__" and loader._auto:  # It is about to build the loader anew from these.
+        return {name: {**vars(loader), "num_workers": "auto"}}
+    # A loader that splits its data itself seems to have the sampler that would be injected.
     asks = caller.f_code.co_name == "_requires_distributed_sampler"
     if asks and name == "sampler" and loader.shard:
         trainer = getattr(caller.f_locals.get("self"), "trainer", None)
@@ -37,32 +39,38 @@ def splits_predictions(batch_sampler: Any) -> bool:
 class Fit:
     """The last pass that Lightning's training loop started."""
 
-    fetcher: weakref.ref[Any]
+    fetcher: Any
     epoch: int
-    #: How many batches the loop had taken in all by then.
-    steps: int
+    #: How many batches the loop had taken in all by then. None if the pass was a restored one.
+    steps: int | None
 
 
 def held(loader: DataLoader[Any]) -> int:
-    fetcher = loader._fit and loader._fit.fetcher()
-    return len(getattr(fetcher, "batches", ()))
+    """Lightning reads ahead if it knows no length, and drops that batch when training stops."""
+    fit, record = loader._fit, loader._epochs.record
+    if fit is None or record is None or Mark(*record.marks[-1]).over:
+        return 0
+    return getattr(fit.fetcher, "prefetch_batches", 0) if fit.fetcher.length is None else 0
 
 
 def begin_pass(loader: DataLoader[Any]) -> None:
     """Choose the epoch, if Lightning's training loop is starting one."""
     fetching = called_from(LIGHTNING, "_DataFetcher.__iter__", "_DataFetcher.__next__")
-    if fetching is None or fetching.f_code.co_name != "__iter__":
+    fitting = fetching and called_from(LIGHTNING, "_FitLoop.run", "_FitLoop.setup_data")
+    epochs, last = loader._epochs, loader._fit
+    if fetching is None or fitting is None:
+        loader._fit = None
         return
-    fetcher, epochs, last = fetching.f_locals["self"], loader._epochs, loader._fit
-    fitting = called_from(LIGHTNING, "_FitLoop.run", "_FitLoop.setup_data")
-    loop = fitting and fitting.f_locals["self"]
-    if loop is None or loop._data_fetcher is not fetcher:  # It may be validating.
+    fetcher, loop = fetching.f_locals["self"], fitting.f_locals["self"]
+    # It may be validating, or restarting the shorter of two loaders.
+    if loop._data_fetcher is not fetcher or fetching.f_code.co_name != "__iter__":
         return
-    counted, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
-    number, steps = counted.processed, batches.total.ready
-    if last is None or last.fetcher() is not fetcher:
-        # A checkpoint made on the last batch is from before Lightning counts the epoch.
-        number += batches.is_last_batch and counted.started > number
+    number, steps = (
+        loop.epoch_progress.current.processed,
+        loop.epoch_loop.batch_progress.total.ready,
+    )
+    if last is None or last.fetcher is not fetcher:
+        number += _saved_on_last_batch(loop)
         epoch = _first_epoch(loader, loop, number)
     elif steps == last.steps:
         epoch = last.epoch  # That pass was only read ahead, and never trained on.
@@ -71,7 +79,19 @@ def begin_pass(loader: DataLoader[Any]) -> None:
     if not epochs.explicit:
         epochs.lag = number - epoch
         epochs.set(epoch)
-    loader._fit = Fit(weakref.ref(fetcher), epochs.upcoming, steps)
+    loader._fit = Fit(fetcher, epochs.upcoming, None if _progress(loader) else steps)
+
+
+def _saved_on_last_batch(loop: Any) -> bool:
+    """Lightning then goes straight on to the next epoch, which it has yet to count."""
+    batches = loop.epoch_loop.batch_progress
+    return bool(batches.is_last_batch and batches.total.completed < batches.total.processed)
+
+
+def _progress(loader: DataLoader[Any]) -> Any:
+    """The restored pass, if it has begun."""
+    progress = loader._epochs.restored and loader._epochs.restored.body["pass"]
+    return progress if progress and progress["step"] else None
 
 
 def _first_epoch(loader: DataLoader[Any], loop: Any, number: int) -> int:
@@ -85,9 +105,7 @@ def _first_epoch(loader: DataLoader[Any], loop: Any, number: int) -> int:
                     loader.load_state_dict(state)
     if (restored := epochs.restored) is None:
         return max(number, epochs.upcoming)
-    progress = restored.body["pass"]
-    unfinished = progress and progress["step"]
-    if unfinished and (loop.epoch_loop.batch_progress.is_last_batch or not loop.restarting):
+    if (progress := _progress(loader)) and (_saved_on_last_batch(loop) or not loop.restarting):
         # It never asks for the end of a pass. The next goes on from the draws of this one.
         Draws(loader._recipe(), epochs, restored.epoch, progress["draws"])
         return restored.epoch + 1

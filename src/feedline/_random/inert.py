@@ -1,0 +1,44 @@
+"""Recognising functions that cannot draw, since reseeding would cost more than they do."""
+
+import dis
+import functools
+from itertools import pairwise
+from types import CodeType, FunctionType
+
+_BUILTINS = (abs, bool, float, int, len, str)
+#: Arithmetic, comparisons and building small containers. No call, name or loop is among them.
+_HARMLESS = (
+    *(
+        "RESUME",
+        "NOP",
+        "NOT_TAKEN",
+        "RETURN_VALUE",
+        "RETURN_CONST",
+        "POP_",
+        "JUMP_",
+        "COPY",
+        "SWAP",
+    ),
+    *("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_SMALL_INT"),
+    *("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "TO_BOOL"),
+    *("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"),
+)
+
+
+def may_draw(fn: object) -> bool:
+    """False only where that is certain, as for `lambda row: row["label"] + 1`."""
+    if type(fn) is FunctionType:
+        return bool(fn.__defaults__ or fn.__kwdefaults__) or not _is_arithmetic(fn.__code__)
+    return not any(fn is known for known in _BUILTINS)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_arithmetic(code: CodeType) -> bool:
+    steps = list(dis.get_instructions(code))
+    # With a key that is not a constant, the object may well be a dataset.
+    indexes = any(
+        (step.opname == "BINARY_SUBSCR" or step.argrepr == "[]")
+        and not key.opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT"))
+        for key, step in pairwise(steps)
+    )
+    return not (indexes or code.co_freevars) and all(s.opname.startswith(_HARMLESS) for s in steps)

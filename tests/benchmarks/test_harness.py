@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import report
+from benchmarks.content import read_pass
+from benchmarks.rows import ROWS
+from benchmarks.selection import find_rows, find_shapes
+from benchmarks.spec import Outcome, Result, Role
+
+ROOT = Path(__file__).parents[2]
+
+
+def difference(row, one, other):
+    return read_pass(ROWS[row], one).difference(read_pass(ROWS[row], other))
+
+
+def pairs(features, labels):
+    return [torch.tensor(features), torch.tensor(labels)]
+
+
+def test_shuffled_content_ignores_order_batching_and_array_type():
+    whole = [pairs([1, 2, 3], [4, 5, 6])]
+    parts = [(np.array([3, 1]), np.array([6, 4])), pairs([2], [5])]
+    assert difference("tensors", whole, parts) is None
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        pairs([1, 2], [4, 5]),
+        pairs([1, 2, 2], [4, 5, 5]),
+        pairs([1, 2, 3], [5, 4, 6]),
+        pairs([1.0, 2.0, 3.0], [4, 5, 6]),
+    ],
+    ids=["lost", "repeated", "mislabelled", "other dtype"],
+)
+def test_wrong_content_is_noticed(wrong):
+    assert difference("tensors", [pairs([1, 2, 3], [4, 5, 6])], [wrong])
+
+
+def test_ordered_rows_notice_order():
+    assert difference("chain", [[1, 2], [3]], [[1], [2, 3]]) is None
+    assert difference("chain", [[1, 2], [3]], [[2, 1], [3]])
+
+
+def test_swapped_colour_channels_are_noticed():
+    images = torch.tensor([120, 110, 90], dtype=torch.uint8).reshape(3, 1, 1).repeat(500, 1, 8, 8)
+    labels = torch.arange(500)
+    assert difference("photos", [(images, labels)], [(images + 1, labels)]) is None
+    assert difference("photos", [(images, labels)], [(images.flip(1), labels)])
+
+
+def test_row_names_need_no_quotes():
+    rows = find_rows(["cached", "photos", "photos", "slow-reads", "trainer cpu"], False)
+    assert [row.name for row in rows] == [
+        "cached photos",
+        "photos",
+        "slow reads",
+        "trainer cpu on arrays",
+        "trainer cpu on records",
+    ]
+    with pytest.raises(ValueError, match="fotos"):
+        find_rows(["fotos"], False)
+
+
+def test_everyday_rows_run_only_on_request():
+    assert "everyday" not in {row.group for row in find_rows([], False)}
+    assert len(find_rows([], True)) == len(ROWS)
+
+
+def test_shapes_are_parameters():
+    [shape] = find_shapes([ROWS["tensors"]], ["batch=1e3"], 0.01)
+    assert shape == {"samples": 1000, "width": 64, "batch": 1000}
+    with pytest.raises(ValueError, match="batch, samples, width"):
+        find_shapes([ROWS["tensors"]], ["depth=1"], 1)
+
+
+def test_the_verdict_is_the_median_ratio_to_the_fastest_peer():
+    def outcome(name, role, *costs):
+        return Outcome(name, role, rounds=[{"cost": cost} for cost in costs])
+
+    ours = outcome("feedline", Role.OURS, 1, 2, 1)
+    result = Result("records", "", "samples/s", "3x", 3, None, {})
+    result.outcomes = [ours, outcome("a", Role.PEER, 9, 9, 9), outcome("b", Role.PEER, 2, 5, 4)]
+    verdict = ROWS["records"].target.judge(ours, result)
+    assert (verdict.measured, verdict.met) == ("2.5x", False)
+
+
+def test_a_run_becomes_a_table(tmp_path):
+    output = tmp_path / "run.json"
+    options = ["--quick", "--scale", "0.01", "--only", "feedline", "--only", "torch"]
+    command = [sys.executable, "-m", "benchmarks", "records", "photos", *options]
+    subprocess.run([*command, "--data", tmp_path, "--output", output], cwd=ROOT, check=True)
+
+    run = json.loads(output.read_text())
+    records, photos = run["rows"]
+    assert [outcome["samples"] for outcome in records["outcomes"]] == [400, 400]
+    assert records["fastest_peer"] == "torch"
+    assert photos["status"].startswith("absent")
+
+    page = f"before\n{report.MARKER}\nstale\n{report.MARKER}\nafter\n"
+    page = report.with_section(page, report.section(run, "chart.svg"))
+    assert page.startswith("before") and page.endswith("after\n") and "stale" not in page
+    assert records["verdict"]["measured"] in page

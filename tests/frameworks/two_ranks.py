@@ -1,0 +1,60 @@
+"""One job of two ranks that makes every check. They are forked, so imports are paid for once."""
+
+import os
+import sys
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from frameworks import under_accelerate, under_lightning
+from scenes import record
+
+#: For each example, checkpoints from within an epoch, from its last batch and from its end.
+EXAMPLES = {
+    "ddp": ["step-8.pt", "step-12.pt", "epoch-1.pt"],
+    "lightning_fit": ["step-8.ckpt", "step-12.ckpt", "epoch-1.ckpt"],
+    "accelerate_loop": ["step-8", "step-12", "epoch-1"],
+    "trainer_fit": ["checkpoint-8", "checkpoint-12", "checkpoint-6"],
+}
+
+
+def example_resumes_to_the_same_weights(name, folder):
+    main = import_module(name).main
+    unbroken = main(["--out", str(folder / "unbroken"), "--num-workers", "1"]).state_dict()
+    assert unbroken["linear.weight"][0, 0] > 0.3  # It starts at about 0.
+    for checkpoint in EXAMPLES[name]:
+        dist.barrier()
+        paths = [
+            "--out",
+            str(folder / "resumed"),
+            "--resume",
+            str(folder / "unbroken" / checkpoint),
+        ]
+        resumed = main([*paths, "--num-workers", "0"]).state_dict()
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0, msg=checkpoint)
+
+
+CHECKS = {
+    **{f"example {name}": partial(example_resumes_to_the_same_weights, name) for name in EXAMPLES},
+    **{f"Lightning: {name}": check for name, check in under_lightning.CHECKS.items()},
+    **{f"Accelerate: {name}": check for name, check in under_accelerate.CHECKS.items()},
+}
+
+
+def run(rank, folder, only):
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in ranks.items()})
+    torch.manual_seed(rank)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    for number, (name, check) in enumerate(CHECKS.items()):
+        if only in name:
+            record(folder / f"rank-{rank}", name, check, folder / str(number))
+
+
+if __name__ == "__main__":
+    only = sys.argv[2] if sys.argv[2:] else ""
+    torch.multiprocessing.start_processes(run, (Path(sys.argv[1]), only), 2, start_method="fork")
