@@ -1,16 +1,24 @@
 """What the kernel knows of a thread's CPU time and a process's memory."""
 
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 
-def thread_seconds() -> tuple[float, float]:
-    """How long this thread has run, and how long it has queued for a core (0 if not known)."""
-    queued = 0.0
-    with suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-        queued = int(file.read(128).split()[1]) / 1e9
-    return time.thread_time(), queued
+def thread_usage() -> tuple[float, float, int]:
+    """This thread's seconds on a core and queued for one, and how often it gave its core up.
+
+    The last two are 0 except on Linux.
+    """
+    queued = pauses = 0
+    if sys.platform == "linux":
+        import resource
+
+        pauses = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        with suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(128).split()[1])
+    return time.thread_time(), queued / 1e9, pauses
 
 
 def memory_of(pid: int | str = "self") -> int | None:

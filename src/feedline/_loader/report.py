@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -173,9 +174,10 @@ def _for_workers(stage: str, workers: list[Totals], stats: Stats, recipe: Recipe
     work = sum(sum(one.seconds.values()) for one in workers)
     running, queued = sum(one.running for one in workers), sum(one.queued for one in workers)
     longest = max(sum(one.seconds.values()) for one in workers)
-    # Threads that stand still although one of them is always at work are taking turns.
-    take_turns = running + queued < 0.85 * work and running + queued > 0.6 * longest
-    if recipe.settings.executor == "thread" and take_turns and running < 1.2 * longest:
+    # A thread that waits for the GIL wakes once in each switch interval, however busy the machine.
+    contend = sum(one.pauses for one in workers) * sys.getswitchinterval() > 1.5 * running
+    computes = running > 0.15 * longest and running + queued > 0.6 * longest
+    if recipe.settings.executor == "thread" and len(workers) > 1 and contend and computes:
         return f'Pass executor="process": {stage} holds the GIL, so its threads take turns.'
     if running + queued < work / 2:
         return (

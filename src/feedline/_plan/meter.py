@@ -10,10 +10,10 @@ from time import perf_counter
 from typing import Any
 
 from feedline import _counters
-from feedline._engine.usage import memory_of, thread_seconds
+from feedline._engine.usage import memory_of, thread_usage
 
-#: Seconds on a core and queued for one since the last such reading, and bytes if they were read.
-Usage = tuple[float, float, int | None]
+#: The change in `thread_usage` since the last such reading, and bytes if they were read.
+Usage = tuple[float, float, int, int | None]
 #: The work behind one reply: who did it, when it ended by the wall clock, and seconds by stage.
 Stint = tuple[str, float, dict[str, float], Usage | None]
 #: Stints, and events by name.
@@ -55,6 +55,7 @@ class Totals:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     running: float = 0.0
     queued: float = 0.0
+    pauses: int = 0
     memory: int = 0
 
 
@@ -70,7 +71,7 @@ class Meter:
         self.workers: defaultdict[str, Totals] = defaultdict(Totals)
         self.stints: deque[Stint] = deque(maxlen=HISTORY)
         self._clocks: dict[int, Clock] = {}
-        self._used, self._usage_due = thread_seconds(), 0.0
+        self._used, self._usage_due = thread_usage(), 0.0
         self._memory_due = perf_counter() + _FIRST_MEMORY_SECONDS if alone else float("inf")
 
     def clock(self, slot: int, label: str) -> Clock:
@@ -92,7 +93,8 @@ class Meter:
             if usage:
                 totals.running += usage[0]
                 totals.queued += usage[1]
-                totals.memory = usage[2] or totals.memory
+                totals.pauses += usage[2]
+                totals.memory = usage[3] or totals.memory
 
     def settle(self) -> None:
         """Bring `seconds` and `counts` up to date."""
@@ -118,12 +120,13 @@ class Meter:
     def _usage(self) -> Usage | None:
         if (now := perf_counter()) < self._usage_due:
             return None
-        before, self._used, memory = self._used, thread_seconds(), None
+        before, self._used, memory = self._used, thread_usage(), None
         self._usage_due = now + _USAGE_SECONDS
         if now >= self._memory_due:  # The kernel walks the page tables, which takes milliseconds.
             memory = memory_of()
             self._memory_due = now + (time.thread_time() - self._used[0]) / _SHARE_SPENT_ON_TIMING
-        return self._used[0] - before[0], self._used[1] - before[1], memory
+        running, queued, pauses = self._used
+        return running - before[0], queued - before[1], pauses - before[2], memory
 
 
 def charged(host: Any, label: str, items: Iterator[Any]) -> Iterator[Any]:

@@ -55,7 +55,7 @@ class Strides(Generic[T]):
         step = number - self._last
         coming = range(number + step, self._count, step) if step == self._step > 0 else ()
         self._ahead = {
-            later: self._ahead.pop(later, None) or started(self._read(later))
+            later: self._ahead[later] if later in self._ahead else started(self._read(later))
             for later in coming[:STREAMS_AHEAD]
         }
         self._last, self._step = number, step
