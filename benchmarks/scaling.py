@@ -1,0 +1,78 @@
+"""The per-batch and per-epoch costs from which docs/scaling.md works out the limits.
+
+Run it with `python -m benchmarks.scaling`.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import feedline as fl
+from benchmarks.device import Images
+from benchmarks.tables import markdown
+
+Figures = Iterator[tuple[str, str]]
+
+
+def least_seconds(work: Callable[[], Any], rounds: int = 3) -> float:
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def seconds_each(batches: Iterator[Any], count: int) -> float:
+    return least_seconds(lambda: sum(1 for _ in islice(batches, count))) / count
+
+
+def one_rank(samples: int, ranks: int) -> Figures:
+    def loader() -> Any:
+        return fl.DataLoader(range(samples), 256, shuffle=True, seed=0, shard=(0, ranks))
+
+    first = least_seconds(lambda: next(iter(loader())))
+    yield "Starting an epoch", f"{first * 1e3:.1f} ms"
+    running = loader()
+    yield "A batch of 256 shuffled indices", f"{seconds_each(iter(running), 500) * 1e6:.0f} µs"
+    state = running.state_dict()
+    yield "A rank's state", f"{len(json.dumps(state)):,} bytes"
+    merging = least_seconds(lambda: fl.merge_states([state] * ranks))
+    yield f"merge_states of {ranks:,} states", f"{merging * 1e3:.0f} ms"
+
+
+def votes(count: int = 5000) -> Figures:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    seconds = least_seconds(lambda: [store.add("votes", 1) for _ in range(count)]) / count
+    yield "A request to the job's store", f"{seconds * 1e6:.0f} µs"
+
+
+def transport(executor: Any) -> Figures:
+    for batch, side, count in ((1, 1, 500), (64, 224, 20)):
+        dataset = Images(10**7, side)
+        with fl.DataLoader(dataset, batch, num_workers=1, executor=executor) as loader:
+            size = next(batches := iter(loader))[0].nbytes
+            seconds = seconds_each(batches, count)
+        yield f'A batch of {size:,} bytes from one "{executor}" worker', f"{seconds * 1e3:.2f} ms"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--samples", type=int, default=10**9)
+    parser.add_argument("--ranks", type=int, default=1000)
+    parser.add_argument("--ray", action="store_true", help="also time Ray, which this starts")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    figures = [*one_rank(options.samples, options.ranks), *votes(), *transport("process")]
+    figures += transport("ray") if options.ray else ()
+    print(markdown([["Work", "Cost"], *map(list, figures)]))
+
+
+if __name__ == "__main__":
+    main()
