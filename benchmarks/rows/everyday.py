@@ -1,5 +1,6 @@
 """Unglamorous programs, under torch's loader and ours with the very same arguments."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -115,6 +116,13 @@ def case(
         yield everyday_row(title, shape=shape, contenders=contenders, setup=setup, **options)
 
 
+def compile_feedline(job: Job) -> None:
+    """As pip does for an installed package, such as torch."""
+    import feedline
+
+    compileall.compile_dir(feedline.__path__[0], quiet=1)
+
+
 def importing(module: str, job: Job, _: None) -> Loader:
     command = [sys.executable, "-c", f"from {module} import DataLoader"]
     return Passes(lambda: [[subprocess.run(command, check=True).returncode]])
@@ -160,6 +168,7 @@ ROWS = [
             Contender("feedline", Role.OURS, partial(importing, "feedline")),
             Contender("torch", Role.PEER, partial(importing, "torch.utils.data")),
         ],
+        prepare=compile_feedline,
         unit="s",
         fresh=True,
     ),

@@ -1,6 +1,7 @@
 """`num_workers="auto"`. The rules get made-up measurements, and real loaders get forced choices."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import time
@@ -143,6 +144,26 @@ def pid(_):
 def test_a_cheap_pipeline_ends_up_in_the_trainer():
     loader = fl.DataLoader(fl.pipe(range(8)).map(pid).batch(2), num_workers="auto")
     assert any(set(itertools.chain(*loader)) == {os.getpid()} for _ in range(50))
+
+
+def test_workers_wait_until_there_is_enough_work_for_them():
+    chooser = Chooser()
+    chooser.begin_inline()
+    chooser.observe(Reading(100, 0.1, 0.1))
+    assert chooser.untried and not chooser.expect(0.5) and chooser.expect(30)
+    chooser.observe(Reading(100, 0.1, 0.1))
+    assert not chooser.inline
+
+
+def test_a_pipeline_without_users_code_starts_workers_only_for_a_long_pass():
+    with fl.DataLoader(range(10**12), 4, num_workers="auto") as loader:
+        batches = iter(loader)
+        assert next(batches).tolist() == [0, 1, 2, 3] and not multiprocessing.active_children()
+        for number, batch in enumerate(itertools.islice(batches, 10**6), 1):
+            assert batch[0] == 4 * number
+            if loader._ledger.meter.workers:
+                break
+        assert loader._ledger.meter.workers
 
 
 def slow_pid(_):

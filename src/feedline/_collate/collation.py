@@ -19,6 +19,9 @@ from feedline._collate.walk import DEFAULT_WALK, OptionWalk
 if TYPE_CHECKING:
     import pyarrow as pa
 
+#: Samples that had no large field are searched for one again only after so many batches.
+_SEARCH_EVERY = 16
+
 
 class Collation:
     """Turns samples into a batch. With no options it is `default_collate`.
@@ -47,6 +50,7 @@ class Collation:
         self.keep = frozenset([keep] if isinstance(keep, (str, int)) else keep)
         self.masks, self.lenient = masks, lenient
         self._keys = self.keep.union(self.pad)
+        self._unsearched = 0
         if both := self.keep.intersection(self.pad):
             raise ValueError(f"Both pad and keep name {_listed(both)}. Choose one of them.")
         if self.keep and self.pad_whole is not None:
@@ -69,9 +73,11 @@ class Collation:
 
     def stream(self, samples: Iterator[Any], count: int, names: Names | None = None) -> Any:
         """Collate at most `count` samples, copying their large fields as they are produced."""
-        if self.pad_whole is not None:
+        self._unsearched -= 1
+        if self.pad_whole is not None or self._unsearched > 0:
             return self._collate(list(samples), names, None)
         batch, ready = drain(iter(samples), count, self._keys)
+        self._unsearched = _SEARCH_EVERY if ready is None and len(batch) == count else 0
         return self._collate(batch, names, ready)
 
     def cut(self, table: "pa.Table", sizes: Sequence[int]) -> Iterator[Any] | None:

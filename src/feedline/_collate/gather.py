@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from feedline._collate.leaves import SCALAR_DTYPES, is_stock
+from feedline._collate.leaves import SCALAR_DTYPES, STOCK, default_collate_fn_map, is_stock
 from feedline._collate.memory import (
     INT64,
     LARGE,
@@ -105,13 +105,14 @@ class _Gatherer:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.wrappers: dict[type, type | None] = {}
-        self.views: dict[int, tuple[object, Array, object]] = {}
+        #: By a tensor's id: its form, its array, the rows that are not yet LARGE, and a reference.
+        self.views: dict[int, tuple[object, Array, int, object]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Gatherer, (self.dataset,)
 
     def __call__(self, indices: Array) -> Any:
-        if len(indices) and is_stock(*_SAMPLE_TYPES):
+        if len(indices) and (default_collate_fn_map == STOCK or is_stock(*_SAMPLE_TYPES)):
             try:
                 return self.gather(self.dataset, indices)
             except (_Unfit, IndexError):
@@ -152,7 +153,11 @@ class _Gatherer:
             views, key = self.views, id(tensor)
             # The view goes when its tensor does, so that replaced data is freed.
             ref = weakref.ref(tensor, lambda _: views.pop(key, None))
-            known = views[key] = (form, _view(tensor), ref)
+            view = _view(tensor)
+            few = LARGE * len(view) // view.nbytes if view.flags.aligned else 0
+            known = views[key] = (form, view, few, ref)
+        if len(indices) < known[2]:
+            return torch.from_numpy(known[1].take(indices, 0))
         return _take_array(known[1], indices)
 
     def concatenated(self, data: Any, indices: Array) -> Any:

@@ -91,6 +91,8 @@ def default_convert(data: Any) -> Any:
     """
     if type(data) in _PLAIN or (isinstance(data, list) and _PLAIN.issuperset(map(type, data))):
         return data
+    if type(data) is tuple:
+        return list(map(default_convert, data))
     if isinstance(data, (torch.Tensor, str, bytes)):
         return data
     if type(data).__module__ == "numpy":

@@ -57,7 +57,7 @@ class Walk:
                         raise fault from error
                     error.add_note(f"Raised while collating {field_name(path)}.")
                     raise
-        if kind is dict or isinstance(first, Mapping):
+        if kind is dict or (kind not in _CONTAINERS and isinstance(first, Mapping)):
             return like_mapping(first, self.fields(self._by_key(batch, path), path))
         if kind is list or kind is tuple or isinstance(first, Sequence):
             return self.sequence(first, _transpose(batch, path), path)
@@ -69,6 +69,8 @@ class Walk:
 
     def sequence(self, first: Any, columns: list[Any], path: Path) -> Any:
         """Collate the positions of sequences like `first`."""
+        if type(first) is tuple or type(first) is list:
+            return [self.node(column, (*path, key)) for key, column in enumerate(columns)]
         keys = first._fields if is_namedtuple(first) else range(len(columns))
         items = [self.node(x, (*path, key)) for key, x in zip(keys, columns, strict=True)]
         return _like(first, items)

@@ -20,6 +20,8 @@ from feedline._collate.memory import NUMPY_DTYPES, TORCH_DTYPES
 from feedline._errors import annotate
 
 _CODES = {dtype: dtype.char for dtype in TORCH_DTYPES}
+#: Below this many bytes, a copy costs less than offering the buffer for shared memory.
+_SMALL = 16 * 1024
 
 #: In a spawned worker: for each class that arrived by value, its id in the parent.
 parent_ids: dict[type, int] = {}
@@ -33,6 +35,10 @@ def _array(buffer: Any, code: str, shape: tuple[int, ...]) -> Any:
 
 def _tensor(buffer: Any, code: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(_array(buffer, code, shape))
+
+
+def _small_tensor(data: bytearray, code: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, code, data))
 
 
 def _viewed(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -58,6 +64,21 @@ def reduce_array(array: Any) -> Any:
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
     """Torch's own pickling is slow, and sends the whole storage for one row of it."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return _reduce_unusual(tensor)
+    try:  # One call that refuses all but plain tensors is quicker than asking about each kind.
+        array: Any = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return _reduce_unusual(tensor)
+    if not (array.flags.c_contiguous and (nbytes := array.nbytes)):
+        return _reduce_unusual(tensor)
+    if nbytes < _SMALL:
+        return _small_tensor, (bytearray(array.data), _CODES[array.dtype], array.shape)
+    return _tensor, (pickle.PickleBuffer(array), _CODES[array.dtype], array.shape)
+
+
+def _reduce_unusual(tensor: torch.Tensor) -> Any:
+    """Reduce it to a plain, contiguous tensor of one of NumPy's dtypes, if that is possible."""
     kind = type(tensor)
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         return NotImplemented
@@ -77,7 +98,7 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         return _permuted, (tensor.permute(order).contiguous(), back)
     if tensor.dtype not in NUMPY_DTYPES:
         return _viewed, (tensor.reshape(-1).view(torch.uint8), tensor.dtype, tuple(tensor.shape))
-    array: Any = tensor.numpy(force=True)
+    array: Any = tensor.numpy(force=True)  # It is a conjugate or negated view.
     return _tensor, (pickle.PickleBuffer(array), _CODES[array.dtype], array.shape)
 
 
@@ -114,6 +135,8 @@ def _known_class(ident: int, name: str, pickled: bytes | None) -> type:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is torch.Tensor:
+            return reduce_tensor(value)
         if kind is np.ndarray or kind is np.memmap:
             return reduce_array(value)
         if kind is FunctionType:

@@ -118,8 +118,12 @@ class Draws:
             generator = torch.Generator().manual_seed(sampler.seed + self._epoch)
         else:
             generator = sampler.generator or torch.Generator().manual_seed(self.order)
-        order = torch.randperm(self._order.length, generator=generator, device=generator.device)
-        return np.asarray(order.cpu())
+        length, device = self._order.length, generator.device
+        # On the CPU the order is the same in either width, and the narrow one is quicker.
+        dtype = torch.int32 if length < 2**31 and device.type == "cpu" else torch.int64
+        return np.asarray(
+            torch.randperm(length, generator=generator, dtype=dtype, device=device).cpu()
+        )
 
     def finish(self) -> None:
         """Leave the generators as torch does at the end of a pass."""

@@ -240,7 +240,7 @@ class Batches(Iterator[Any]):
         record.marks.append((*record.marks[-1][:3], mark[3], True))
         record.draws.finish()
         self._epochs.previous = leftover(record)
-        if self._early:
+        if self._early and not self._ledger.inline:
             self._start_ahead(current)
         self._end_pass()
 

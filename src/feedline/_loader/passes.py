@@ -71,6 +71,11 @@ class Pass:
     def inline(self) -> bool:
         return self._place.crews is None
 
+    @property
+    def left(self) -> int:
+        """The batches still to come, or 0 if that is not known."""
+        return max(0, (self._plan.top._length(Run(self.terms)) or 0) - self._step)
+
     def relocate(self, inline: bool) -> None:
         """Go on from the same position without the workers, or with them again."""
         if inline != self.inline:

@@ -10,7 +10,7 @@ from typing import Any
 from feedline._loader.evening import valid
 from feedline._loader.passes import Pass
 from feedline._loader.recipe import Recipe
-from feedline._loader.tuning import LONG, SHORT, Chooser, Reading, may_run_inline
+from feedline._loader.tuning import LONG, SHORT, Chooser, Reading, may_begin_inline, may_run_inline
 from feedline._plan.lanes import untimed
 from feedline._plan.meter import HISTORY, Meter
 from feedline._plan.resident import Crews
@@ -48,8 +48,10 @@ class Ledger:
             self.ended(self._pass)
         self._pass, self._charged = current, self.waited - current.host.accounted
         self._chooses = may_run_inline(recipe, current.record.plan)
-        self._cold, self._long = recipe.persistent and not self.passes, False
+        self._cold, self._long = recipe.persistent and not self.meter.workers, False
         if self._chooses:
+            if not self.passes and may_begin_inline(current.record.plan):
+                self.chooser.begin_inline()
             current.relocate(self.chooser.inline)
             self._window = self._window or self._reading()
 
@@ -71,15 +73,26 @@ class Ledger:
             self.passes += 1
             self.first_waits += now - began
             self._opening = self._reading() if self._chooses else Reading()
-            if self._cold and self._chooses:  # Persistent workers start only once.
+            if self._cold and self._chooses and not self.inline:  # They start only once.
                 self._window = self._opening
-        elif self._chooses and now > self._judged + LONG:
-            if self.batches < self._opening.batches + 8:
-                return
+        elif self._chooses and self._has_stretch(now):
             self._long, self._judged = True, now
             self._opening = self._judge(self._opening)
             if self._pass is not None and self._pass.record.plan.repeatable:
                 self._pass.relocate(self.chooser.inline)
+
+    def _has_stretch(self, now: float) -> bool:
+        """Whether enough of a long pass has gone by to judge it."""
+        seconds, batches = now - self._judged, self.batches - self._opening.batches
+        if not self.chooser.untried:
+            return seconds > LONG and batches >= 8
+        left = self._pass.left if self._pass and seconds > SHORT else 0
+        return self.chooser.expect(seconds + left * seconds / max(1, batches))
+
+    @property
+    def inline(self) -> bool:
+        """Whether `"auto"` is doing without the workers."""
+        return self._chooses and self.chooser.inline
 
     def exhausted(self, began: float) -> None:
         """The call of `next` that began then has found the end of its pass."""

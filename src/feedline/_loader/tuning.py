@@ -14,6 +14,7 @@ from feedline._pipes.interpreter import mentions
 from feedline._pipes.opaque import Opaque
 from feedline._plan.datasets import Sampled
 from feedline._plan.plan import Plan
+from feedline._plan.stage import drawing
 from feedline._random.owned import code_names
 
 #: Passes shorter than `LONG` are compared whole, start and end included, and at least `SHORT`
@@ -51,6 +52,21 @@ class Chooser:
         #: Seconds until the next trial, and the least such pause, which grows with each trial.
         self._pause = self._patience = 0.0
 
+    def begin_inline(self) -> None:
+        """Leave the workers unstarted until there is enough work to pay for them."""
+        self.inline, self._pause = True, LONG
+
+    @property
+    def untried(self) -> bool:
+        """Whether the workers have yet to get their first turn."""
+        return self.inline and False not in self._costs
+
+    def expect(self, seconds: float) -> bool:
+        """This much of a pass is left. Returns whether that pays for starting the workers."""
+        if seconds > LONG:
+            self._pause = 0.0
+        return seconds > LONG
+
     def observe(self, window: Reading) -> None:
         """Take in a stretch that ran in one way, and choose the way for the next."""
         cost, other = window.waited / window.batches, self._costs.get(not self.inline, 0.0)
@@ -65,7 +81,7 @@ class Chooser:
         self._pause -= window.elapsed
         steady = min(cost, before)  # Noise only ever adds time.
         if self.inline:
-            promising = self._pause <= 0 or steady > 2 * other
+            promising = self._pause <= 0 or 0 < 2 * other < steady
         else:
             promising = self._pause <= 0 and window.work / window.batches < 1.3 * steady
         if promising and window.waited > 0.02 * window.elapsed:
@@ -87,6 +103,11 @@ def may_run_inline(recipe: Recipe, plan: Plan) -> bool:
     if not all(isinstance(one, Sampled) or inspect.isfunction(one.source) for one in sources):
         return False
     return not any(_asks_for_worker(code) for node in plan.operators for code in node._user_code)
+
+
+def may_begin_inline(plan: Plan) -> bool:
+    """Whether it runs no code that could connect to something, and can change over at any time."""
+    return plan.repeatable and not any(drawing(node._user_code) for node in plan.operators)
 
 
 def _asks_for_worker(code: Any) -> bool:

@@ -169,7 +169,9 @@ class Run:
         self, source: Operator | None, items: Sequence[Any], keys: Sequence[Any] | None = None
     ) -> Iterator[Any]:
         """Iterate samples so that errors can name them, by their keys or else by themselves."""
-        cursor, source = iter(items), source and source._during(self.terms.passes)
+        cursor = iter(items)
+        if self.terms.passes and source is not None:
+            source = source._during(self.terms.passes)
         self.trace.trail = source, items if keys is None else keys, cursor
         return cursor if self.trace.witness is None else self._witnessed(cursor)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch.utils.data
 
 from feedline._collate import Collation, default_convert, gatherer
+from feedline._collate.memory import INT64
 from feedline._pipes.batching import Batcher, collated, is_default_collate
 from feedline._pipes.cursor import Cursor, State
 from feedline._pipes.opaque import Opaque
@@ -49,11 +50,14 @@ class TorchOrder(Reindex):
         return self.inputs[0]._length(run)
 
     def _positions(self, positions: Indices, run: Run) -> Indices:
-        return run.host.sampling.permutation[positions]  # type: ignore[no-any-return]
+        return run.host.sampling.permutation[positions].astype(np.int64)  # type: ignore[no-any-return]
 
 
 class KeyBatches(Batcher):
     """Batches of keys as rows of an array, so that no Python object is made for each key."""
+
+    #: Whether they are lists after all, which are quicker to send and to read if they are short.
+    lists = False
 
     @property
     def _label(self) -> str:
@@ -67,7 +71,8 @@ class KeyBatches(Batcher):
         while isinstance(pipe, Reindex):
             keys, pipe = pipe._positions(keys, run), pipe.inputs[0]
         whole = len(keys) // self.batch_size * self.batch_size
-        batches = list(keys[:whole].reshape(-1, self.batch_size))
+        rows = keys[:whole].reshape(-1, self.batch_size)
+        batches = rows.tolist() if self.lists else list(rows)
         return iter(batches if len(batches) == len(sizes) else [*batches, keys[whole:]])
 
 
@@ -121,6 +126,7 @@ class Fetch(Stateless):
         if fn is torch.utils.data.default_convert:
             self.fn = default_convert
         self.gather = gatherer(dataset) if self._collates else None
+        self._reads_at_once = bool(getattr(dataset, "__getitems__", None))
 
     @property
     def _label(self) -> str:
@@ -142,14 +148,14 @@ class Fetch(Stateless):
             return ()
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
-        return map(partial(self._batch if self.batched else self._single, run), items)
+        return map(self._batch if self.batched else self._single, repeat(run), items)
 
     def _samples(self, keys: Any, run: Run) -> Iterator[Any]:
         read = self.read
         return run.timed(read, run.each(read, read.dataset.__getitem__, run.follow(read, keys)))
 
     def _single(self, run: Run, key: Any) -> Any:
-        (sample,) = self._samples([key], run)
+        (sample,) = self._samples((key,), run)
         return sample if sample is SKIPPED else self._custom(sample, [key])
 
     def _batch(self, run: Run, keys: Any) -> Any:
@@ -160,7 +166,7 @@ class Fetch(Stateless):
                 pass  # Sample by sample, the error comes again with its key.
         if type(keys) is np.ndarray and isinstance(self.inputs[0], KeyBatches):
             keys = keys.tolist()
-        if getattr(self.read.dataset, "__getitems__", None):
+        if self._reads_at_once:
             samples = self._at_once(keys, run)
             return samples if samples is SKIPPED else self._custom(samples, keys)
         keys = keys if type(keys) is list else list(keys)
@@ -198,7 +204,7 @@ class Fetch(Stateless):
 
 def _as_indices(keys: Any) -> Indices | None:
     if type(keys) is np.ndarray:
-        return keys if keys.dtype == np.int64 and keys.ndim == 1 else None
+        return keys if keys.dtype == INT64 and keys.ndim == 1 else None
     plain = type(keys) is list and set(map(type, keys)) == {int}
     return np.array(keys, np.int64) if plain else None
 
@@ -225,6 +231,8 @@ def plan_dataset(dataset: Any, sampler: Any, batched: bool, wishes: Wishes, init
     if size is not None:
         keys = (Batcher if order is None else KeyBatches)(keys, size, wishes.drop_last, list)
     fetch = Fetch(keys, dataset, wishes.collate_fn, batched)
+    if isinstance(keys, KeyBatches):
+        keys.lists = fetch.gather is None and keys.batch_size <= 128
     keys._private, fetch._private, fetch._number = private, ("ranks",), 2
     stage = Stage(keys, fetches=False, fused=(fetch,))
     stage.fixed = stage.rotates = stage.goes_on = stage.final = True

@@ -68,6 +68,8 @@ class Meter:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.blocked = 0.0
         self.counts: Counter[str] = Counter()
+        #: By stage: the units of its last whole pass on the workers.
+        self.lengths: Counter[int] = Counter()
         self.workers: defaultdict[str, Totals] = defaultdict(Totals)
         self.stints: deque[Stint] = deque(maxlen=HISTORY)
         self._clocks: dict[int, Clock] = {}

@@ -88,8 +88,7 @@ class Stage(Operator):
 
     @cached_property
     def drawing(self) -> list[Any]:
-        """Users' objects that may draw random numbers. One with a column form may not."""
-        return [code for code in self._user_code if column_form(code) is None and may_draw(code)]
+        return drawing(self._user_code)
 
     @cached_property
     def chunk(self) -> int | None:
@@ -130,6 +129,11 @@ class Stage(Operator):
         return host.seeders.get(self.slot)
 
 
+def drawing(objects: Iterable[Any]) -> list[Any]:
+    """Those of users' objects that may draw random numbers. One with a column form may not."""
+    return [code for code in objects if column_form(code) is None and may_draw(code)]
+
+
 def compute(
     stage: Stage, units: Iterable[Unit], run: Run, skip: int = 0, shields: bool = False
 ) -> Iterator[tuple[Unit, Piece]]:
@@ -144,6 +148,7 @@ def compute(
     allocate = host.place.pool.allocate if stage.collates else None
     careful = trace.witness is not None
     filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags
+    at_once = indexed is not None and stage.fetches_whole_tasks
     whole = None
     for unit in units:
         start, stop, given = unit[0], unit[1], unit[2]
@@ -152,17 +157,19 @@ def compute(
             continue
         trace.unit = start
         if whole is None:
-            end = units[-1][1] if indexed and stage.fetches_whole_tasks else stop  # type: ignore[index]
+            end = units[-1][1] if at_once else stop  # type: ignore[index]
             affordable = clock.total >= clock.due + clock.price * (end - start - 1)
             trace.seconds = defaultdict(float) if careful or affordable else None
-            if indexed and stage.fetches_whole_tasks:
+            if indexed is not None and at_once:
                 whole = _fetched(indexed, start, end, run)
-        if indexed:
+        if indexed is not None:
             items = islice(whole or _fetched(indexed, start, stop, run), stop - start)
         else:
             items = run.follow(None, given, range(start, stop))  # type: ignore[assignment]
         for operator in fused:
-            items = run.timed(operator, operator._apply(items, run))  # type: ignore[assignment]
+            items = operator._apply(items, run)  # type: ignore[assignment]
+            if trace.seconds is not None:
+                items = run.timed(operator, items)  # type: ignore[assignment]
         if filters or tags or skip:
             items, skip = _finished(items, run, filters, tags, skip), 0  # type: ignore[assignment]
         paused, last = None, False

@@ -99,14 +99,20 @@ class Tasks:
         self._pending: deque[tuple[Unit, Task | None]] = deque()
         self._running: list[Task] = []
         self._group, self._delivered, self._drained = 1, 0, False
+        #: The units of the last whole pass, which show that this one will be long too.
+        self._earlier = self._host.meter.lengths[stage.slot]
         #: Averages for one unit, unknown until the first reply.
         self._seconds = self._bytes = 0.0
+        #: When the first unit was delivered.
+        self._began = 0.0
 
     def pieces(self) -> Iterator[tuple[Unit, Piece]]:
         pending = self._pending
         while True:
-            self.fill()
             if not pending:
+                self.fill()
+            if not pending:
+                self._host.meter.lengths[self._stage.slot] = self._delivered
                 return
             index = 0 if self._in_order else self._first_ready()
             (unit, task), last = pending[index], False
@@ -115,9 +121,11 @@ class Tasks:
             while not last:
                 piece = self._next_piece(task) if task else ([], True, Extra([], unit[2]))
                 if last := piece[1]:
+                    self._began = self._began or perf_counter()
                     del pending[index]
                     self._delivered += 1
-                    self.fill()
+                    if self._group == 1 or not (task and task.pieces):
+                        self.fill()
                 yield unit, piece
 
     def cancel(self) -> None:
@@ -203,19 +211,22 @@ class Tasks:
             if not task.has_news():
                 self.crew.pump(0)
             if not task.has_news():
-                self._regroup()
+                self._regroup(self._seconds)
                 self._host.wait(self.crew, task.job.worker, task.has_news, self.fill)
+            elif self._delivered:  # The reader sets the pace, and pays for each message too.
+                pace = (perf_counter() - self._began) / self._delivered * self._dial.width
+                self._regroup(max(self._seconds, pace))
             if task.job.replies:
                 self._absorb(task)
             elif task.job.done:
                 self._recover(task)
         return task.pieces.popleft()
 
-    def _regroup(self) -> None:
-        """Workers are the bottleneck, so spend less on messages. Slow growth bounds read-ahead."""
-        if self._seconds and (self._adapts or not self._stage.rotates) and self._in_order:
-            best = min(_TASK_SECONDS / self._seconds, _TASK_BYTES / (self._bytes or 1))
-            earned = self._delivered // (4 * self._dial.width)
+    def _regroup(self, seconds: float) -> None:
+        """Group units that each last a worker `seconds`. Slow growth bounds read-ahead."""
+        if seconds and (self._adapts or not self._stage.rotates) and self._in_order:
+            best = min(_TASK_SECONDS / seconds, _TASK_BYTES / (self._bytes or 1))
+            earned = max(self._delivered, self._earlier) // (4 * self._dial.width)
             self._group = 1 if self._stage.chunk else max(1, int(min(best, earned)))
 
     def _absorb(self, task: Task) -> None:

@@ -37,7 +37,7 @@ class Hosted:
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name):
-            caller = sys._getframe().f_back
+            caller = None if sys.modules.keys().isdisjoint(_ANSWERS) else sys._getframe().f_back
             answer = caller and _ANSWERS.get(package_of(caller))
             if answer and name in (special := answer(self, name, caller)):
                 return special[name]
