@@ -1,5 +1,6 @@
 """One contender at one setting, inside its own process: builds the loader and runs its passes."""
 
+import gc
 import sys
 import time
 from functools import cached_property
@@ -16,6 +17,8 @@ class Session:
         self._job = job
         self._modules = set(sys.modules)
         self._input = (contender.setup or row.setup)(job)
+        # A collection copies the pages shared with the host, a cost that no real program has.
+        gc.collect()
 
     @cached_property
     def _loader(self) -> Loader:

@@ -40,6 +40,7 @@ def library_input(monkeypatch):
     """Every text that reaches the library."""
     seen, encode = [], _library.encode
     monkeypatch.setattr(_library, "encode", lambda b, texts: seen.extend(texts) or encode(b, texts))
+    monkeypatch.setattr(_encoder, "_VERY_FEW_WORDS", 0)  # Those go to the model, unseen.
     return seen
 
 

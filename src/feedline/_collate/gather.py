@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -127,7 +128,7 @@ class _Gatherer:
             self.wrappers[kind] = _wrapper(kind)
         wrapper = self.wrappers[kind]
         if wrapper is TensorDataset:
-            return [self.gather(column, indices) for column in data.tensors]
+            return list(map(self.column, data.tensors, repeat(indices)))
         if wrapper is Subset:
             return self.gather(data.dataset, _look_up(data.indices, indices))
         if wrapper is ConcatDataset:
@@ -140,8 +141,10 @@ class _Gatherer:
             raise _Unfit
         return _take_array(np.asarray(data), indices)
 
-    def column(self, tensor: torch.Tensor, indices: Array) -> torch.Tensor:
+    def column(self, tensor: Any, indices: Array) -> Any:
         """Gather through NumPy, which is twice as quick as torch on narrow rows."""
+        if type(tensor) is not torch.Tensor:
+            return self.gather(tensor, indices)
         try:
             form = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         except RuntimeError:  # sparse or nested

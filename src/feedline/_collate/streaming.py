@@ -1,5 +1,6 @@
 """Copies the large fields of each sample into the batch while they are still in cache."""
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Container, Iterator
 from typing import Any
@@ -33,7 +34,7 @@ class Sink:
         self.is_tensor = self.kind is torch.Tensor
         empty: Any = empty_tensor if self.is_tensor else empty_array
         self.buffer = empty((count, *first.shape), first.dtype)
-        self.filled = 0
+        self._rows, self.filled = self.buffer.unbind() if self.is_tensor else self.buffer, 0
 
     def absorb(self, value: Any, position: int) -> Any:
         """Copy `value` in. Its row is returned in its place, in case a later value differs."""
@@ -44,11 +45,13 @@ class Sink:
             or value.shape != self.shape
         ):
             return value
-        row = self.buffer[position]
-        if self.is_tensor:
-            row.copy_(value)
-        else:
+        row = self._rows[position]
+        if not self.is_tensor:
             row[...] = value
+        elif value.is_contiguous() and not (value.is_conj() or value.is_neg()):
+            ctypes.memmove(row.data_ptr(), value.data_ptr(), row.nbytes)  # Quicker than torch's.
+        else:
+            row.copy_(value)
         self.filled += 1
         return row
 

@@ -153,10 +153,11 @@ class Batches(Iterator[Any]):
         return place
 
     def _may_start_early(self, plan: Plan) -> bool:
-        followed = len(self._epochs.told()) == len(self._epochs.followers)
-        ordered = self.recipe.settings.seeding == "batch" and plan.repeatable
-        foreseen = self.recipe.wishes.seeded and not self._epochs.given
-        return self.recipe.persistent and foreseen and followed and ordered
+        recipe, epochs = self.recipe, self._epochs
+        if not (recipe.persistent and recipe.wishes.seeded) or epochs.given:
+            return False
+        followed = len(epochs.told()) == len(epochs.followers)
+        return followed and recipe.settings.seeding == "batch" and plan.repeatable
 
     def _start_ahead(self, current: Pass) -> None:
         """The workers have the last of this epoch, and would otherwise idle until the next."""

@@ -287,7 +287,7 @@ class Seeking(Cursor):
         self.items = self._tally.items
 
     def _chunks(self, most: int) -> Iterator[Iterator[Any]]:
-        start, size = self._start, min(most, 32)
+        start, size = self._start, max(1, min(most // 32, 32))
         # The length is read anew each time, since a list may grow while it is iterated.
         while start < (end := min(start + size, self._pipe._count(self._run))):
             self._run.trace.unit = start

@@ -126,6 +126,7 @@ class Fetch(Stateless):
         if fn is torch.utils.data.default_convert:
             self.fn = default_convert
         self.gather = gatherer(dataset) if self._collates else None
+        self._keys_are_ours = isinstance(keys, KeyBatches)
         self._reads_at_once = bool(getattr(dataset, "__getitems__", None))
 
     @property
@@ -159,12 +160,13 @@ class Fetch(Stateless):
         return sample if sample is SKIPPED else self._custom(sample, [key])
 
     def _batch(self, run: Run, keys: Any) -> Any:
-        if self.gather is not None and (indices := _as_indices(keys)) is not None:
+        ours = self._keys_are_ours
+        if self.gather is not None and (indices := keys if ours else _as_indices(keys)) is not None:
             try:
                 return self.gather(indices)
             except Exception:
                 pass  # Sample by sample, the error comes again with its key.
-        if type(keys) is np.ndarray and isinstance(self.inputs[0], KeyBatches):
+        if ours and type(keys) is np.ndarray:
             keys = keys.tolist()
         if self._reads_at_once:
             samples = self._at_once(keys, run)

@@ -23,7 +23,7 @@ MAIN, COORDINATOR = "main process", "coordinator"
 #: How many of the latest stints and batches are kept for a trace.
 HISTORY = 4096
 
-_SECONDS_TO_TIME_AN_ITEM = 1e-6
+_SECONDS_TO_TIME_A_UNIT, _SECONDS_TO_TIME_AN_ITEM = 8e-6, 1e-6
 _SHARE_SPENT_ON_TIMING = 0.005
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
@@ -44,7 +44,7 @@ class Clock:
 
     def sampled(self, seconds: dict[str, float], items: int, positions: int) -> None:
         self.profile.update(seconds)
-        cost = items * _SECONDS_TO_TIME_AN_ITEM / _SHARE_SPENT_ON_TIMING
+        cost = (_SECONDS_TO_TIME_A_UNIT + items * _SECONDS_TO_TIME_AN_ITEM) / _SHARE_SPENT_ON_TIMING
         self.due, self.price = self.due + cost, cost / positions
 
 
@@ -73,7 +73,7 @@ class Meter:
         self.workers: defaultdict[str, Totals] = defaultdict(Totals)
         self.stints: deque[Stint] = deque(maxlen=HISTORY)
         self._clocks: dict[int, Clock] = {}
-        self._used, self._usage_due = thread_usage(), 0.0
+        self._used, self._usage_due = (0.0, 0.0, 0) if name == MAIN else thread_usage(), 0.0
         self._memory_due = perf_counter() + _FIRST_MEMORY_SECONDS if alone else float("inf")
 
     def clock(self, slot: int, label: str) -> Clock:

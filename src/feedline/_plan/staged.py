@@ -39,10 +39,10 @@ class Staged(Cursor):
         self.items = chain.from_iterable(self._outputs())
 
     def state(self) -> State:
-        left = length_hint(self._unread)
-        if self._after and not left:
-            return (*self._after, 0, self._kept)
-        return (*self._before, self._emitted - left, self._kept)
+        left, after = length_hint(self._unread), self._after
+        if after and not left:
+            return after[0], after[1], 0, self._kept
+        return self._before[0], self._before[1], self._emitted - left, self._kept
 
     def reach(self) -> Reach:
         indexed = self._stage.indexed
@@ -94,7 +94,7 @@ class Staged(Cursor):
     def _inline(self, units: Iterator[Unit], skip: int) -> Iterator[tuple[Unit, Piece]]:
         stage, run = self._stage, self._run
         restore(stage.stateful, kept_for(0, self._kept))
-        if not stage.indexed:
+        if stage.indexed is None:
             yield from compute(stage, units, run, skip, shields=True)
             return
         size = 1

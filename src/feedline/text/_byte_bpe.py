@@ -5,6 +5,7 @@ Here every step does one merge in every word, so the cost of a call is shared by
 """
 
 import json
+import re
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Self
@@ -37,6 +38,9 @@ def _stand_ins() -> list[str]:
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     spare = iter(range(256, 512))
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+_SPACE_STAND_IN = _stand_ins()[ord(" ")]
 
 
 class _Merges:
@@ -95,6 +99,8 @@ class ByteBPE:
         self._classes = np.zeros(0x110000, np.uint8)
         self._classify(np.arange(128))
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
+        inside = "|".join(token for token in added if re.fullmatch("[ A-Za-z]+", token))
+        self._is_plain = re.compile(f"(?!.*(?:{inside or '(?!)'})) ?[A-Za-z]+").fullmatch
         self._added = "|".join("".join(rf"\x{{{ord(c):x}}}" for c in token) for token in added)
 
     @classmethod
@@ -126,6 +132,16 @@ class ByteBPE:
         offsets = _lists.offsets_from(np.concatenate(sizes)) * _packed.ID_SIZE
         rows = _packed.from_buffers(offsets, np.concatenate(ids))
         return _library.redo(self._backend, texts, rows, pa.array(by_library))
+
+    def few(self, words: list[str]) -> list[bytes]:
+        """Encode too few words for arrays. Most are one pre-token, and need only the model."""
+        tokenize, plain = self._backend.model.tokenize, self._is_plain
+        return [
+            _packed.pack([token.id for token in tokenize(word.replace(" ", _SPACE_STAND_IN))])
+            if plain(word)
+            else _library.encode(self._backend, [word])[0]
+            for word in words
+        ]
 
     def _classify(self, codes: Ints) -> Ints:
         """Ask the library's own pattern, whose Unicode tables may differ from Python's."""

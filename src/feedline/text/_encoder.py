@@ -19,7 +19,7 @@ _ENTRY_BYTES = 130  # Two object headers and a dict slot.
 _ENCODE_WHOLE = _packed.pack([-1])
 # Below these, the fixed cost of working on arrays is not repaid.
 _FEW_BYTES = 4096
-_FEW_WORDS = 400
+_FEW_WORDS, _VERY_FEW_WORDS = 400, 64
 # Any text has mostly new words until about this many are known.
 _WARM_WORDS = 30_000
 
@@ -130,6 +130,8 @@ class _Words:
         """Add words to `memory`, which stays whole for the caller even if it is retired."""
         if self._by_arrays and len(words) >= _FEW_WORDS:
             ids = self._by_arrays(pa.array(words, pa.large_string())).to_pylist()
+        elif self._by_arrays and len(words) < _VERY_FEW_WORDS:
+            ids = self._by_arrays.few(words)
         else:
             ids = self._by_library(words)
         if self._boundaries.has_doubts:
