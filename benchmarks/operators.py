@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tests.torchdata_cases import CASES, SEEDS, Inputs
 
 from benchmarks.tables import markdown
+from tests.torchdata_cases import CASES, SEEDS, Inputs
 
 #: Interfaces, each with the number of input items.
 WAYS = [

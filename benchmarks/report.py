@@ -25,6 +25,8 @@ def section(run: Record, chart: str) -> str:
     parts = [
         f"![Speed of feedline over the fastest peer on each row]({chart})",
         tables.summary(run["rows"]),
+        "The rows that miss their targets, with feedline's speed over each other contender's:",
+        tables.misses(run["rows"]),
         f"Measured on {run['date']} by `{run['command']}`, on {machine['cores']} cores of "
         f"{machine['cpu']} with {machine['memory_gib']} GiB of memory ({machine['system']}).",
         f"Versions: {versions}.",

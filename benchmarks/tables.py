@@ -44,6 +44,16 @@ def details(result: Record) -> str:
     return markdown(lines)
 
 
+def misses(results: Iterable[Record]) -> str:
+    lines = [["Row", "feedline is"]]
+    for result in results:
+        others = {name: ratio for name, ratio in result["speedups"].items() if name != AUTO}
+        if result["verdict"] and not result["verdict"]["met"] and len(others) > 1:
+            ratios = sorted(others.items(), key=lambda pair: pair[1])
+            lines.append([result["row"], "; ".join(f"{times(by)} {name}" for name, by in ratios)])
+    return markdown(lines)
+
+
 def _summarize(result: Record) -> list[str]:
     by_name = {outcome["name"]: outcome for outcome in result["outcomes"]}
     ours = next((each for each in by_name.values() if each["role"] == "ours"), None)

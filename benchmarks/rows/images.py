@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-import multiprocessing
 import shutil
 import tarfile
 from collections.abc import Iterator
@@ -16,10 +15,10 @@ import torch
 from benchmarks.rows.loaders import (
     INLINE,
     PROCESSES,
-    Passes,
     epochs_of,
     feedline_loader,
     nodes_peer,
+    on_every_core,
     ours,
     spdl_peer,
     torch_peer,
@@ -63,23 +62,19 @@ def tensor_folder(job: Job) -> Any:
     )
 
 
-_dataset: Any = None
-
-
-def _adopt(dataset: Any) -> None:
-    global _dataset
-    _dataset = dataset
-    torch.set_num_threads(1)
-
-
-def _transform_and_discard(index: int) -> Any:
-    return np.zeros((1, 3, 1, 1)), [_dataset[index][1]]
-
-
 def transforms_alone(job: Job, dataset: Any) -> Loader:
-    """The limit for any loader: every core runs the dataset, and no pixel is collated or sent."""
-    pool = multiprocessing.get_context("fork").Pool(CORES, _adopt, (dataset,))
-    return Passes(lambda: pool.imap_unordered(_transform_and_discard, range(len(dataset)), 4))
+    return on_every_core(lambda indices: [dataset[index] for index in indices], len(dataset), 4)
+
+
+def crops_alone(job: Job, _: None) -> Loader:
+    """Only the calls of the crop, on photos in memory: decoded if the row caches them."""
+    import feedline as fl
+
+    images: list[Any] = [path.read_bytes() for path in job.folder.glob("photos/*/*")]
+    if hasattr(job.shape, "short_side"):
+        images = list(map(fl.vision.Decode(job.shape.short_side), images))
+    crop = fl.vision.RandomResizedCrop(job.shape.side, flip=True)
+    return on_every_core(lambda indices: [crop(images[at]) for at in indices], len(images), 16)
 
 
 def cropped(job: Job, photos: Any, **setting: Any) -> Loader:
@@ -87,7 +82,7 @@ def cropped(job: Job, photos: Any, **setting: Any) -> Loader:
 
     crop = fl.vision.RandomResizedCrop(job.shape.side, flip=True)
     batches = photos.shuffle().map(crop, input_col="image").batch(job.shape.batch).collate()
-    return fl.DataLoader(batches, **setting)
+    return fl.DataLoader(batches, seed=0, **setting)
 
 
 def photos_feedline(job: Job, _: None, **setting: Any) -> Loader:
@@ -182,6 +177,7 @@ PHOTO_PEERS = [
     torch_peer("torchvision v2", needs=TORCHVISION, setup=tensor_folder),
     Contender("DALI", Role.PEER, photos_dali, [{"threads": CORES}], ("nvidia.dali",)),
     spdl_peer(TORCHVISION, setup=tensor_folder, quick=False),
+    Contender("crops alone", Role.REFERENCE, crops_alone, needs=FEEDLINE, quick=False),
 ]
 PHOTO_SHAPE = {"samples": 384 * CORES, "side": 224, "batch": 32}
 

@@ -1,5 +1,6 @@
 """Existing programs: an indexed dataset under a loader, with only the import changed."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,30 @@ from benchmarks.rows.loaders import (
     feedline_loader,
     grain_peer,
     nodes_peer,
+    on_every_core,
     ours,
     spdl_peer,
     torch_peer,
 )
 from benchmarks.rows.samples import ARRAYS_SHAPE, RECORDS_SHAPE, Arrays, NumpyArrays, Records
-from benchmarks.spec import Job, Row
+from benchmarks.spec import Contender, Job, Loader, Role, Row
 from benchmarks.targets import faster
 
 
 def features_and_labels(job: Job) -> tuple[Any, Any]:
     features = np.random.default_rng(0).random((job.shape.samples, job.shape.width), np.float32)
     return features, np.arange(job.shape.samples)
+
+
+def copies_alone(job: Job, dataset: Any) -> Loader:
+    """Only computing each sample and copying it into one of two batches."""
+    buffers = itertools.cycle(np.empty((2, job.shape.batch, *dataset.base.shape), np.float32))
+
+    def fill(indices: range) -> None:
+        for row, index in zip(next(buffers), indices, strict=False):
+            row[...] = dataset[index][0]
+
+    return on_every_core(fill, len(dataset), job.shape.batch)
 
 
 ROWS = [
@@ -49,6 +62,7 @@ ROWS = [
             nodes_peer(),
             spdl_peer(),
             grain_peer(processes=True, setup=NumpyArrays),
+            Contender("copies alone", Role.REFERENCE, copies_alone, setup=NumpyArrays, quick=False),
         ],
         faster(3),
         setup=Arrays,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,27 @@ def epochs_of(endless: Iterable[Any], batches: int) -> Loader:
     """Cuts a repeating stream into epochs, which spares a peer from restarting its workers."""
     stream = iter(endless)
     return Passes(lambda: itertools.islice(stream, batches))
+
+
+_work: Any = None
+
+
+def _adopt(work: Any) -> None:
+    global _work
+    _work = work
+    torch.set_num_threads(1)
+
+
+def _run(indices: range) -> Any:
+    _work(indices)
+    return np.zeros((len(indices), 3, 1, 1)), [0] * len(indices)
+
+
+def on_every_core(work: Callable[[range], object], samples: int, step: int) -> Loader:
+    """The limit for any loader: every core calls `work`, and none of its results is sent."""
+    pool = multiprocessing.get_context("fork").Pool(CORES, _adopt, (work,))
+    parts = [range(samples)[start : start + step] for start in range(0, samples, step)]
+    return Passes(lambda: pool.imap_unordered(_run, parts))
 
 
 def ours(

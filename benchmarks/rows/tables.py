@@ -72,6 +72,21 @@ def table_iterated(kind: str, job: Job, _: None) -> Loader:
     return Passes(lambda: map(convert, rows.shuffle(keep_in_memory=True).iter(job.shape.batch)))
 
 
+def tensors_alone(job: Job, _: None) -> Loader:
+    """Only gathering each column, decoded and in a ready order, and making each batch's tensors."""
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(job.folder / "rows.parquet")
+    columns = {name: table[name].to_numpy() for name in table.column_names}
+    order, size = np.random.default_rng(0).permutation(len(table)), job.shape.batch
+    return Passes(
+        lambda: (
+            {name: torch.from_numpy(column.take(rows)) for name, column in columns.items()}
+            for rows in np.split(order, range(size, len(order), size))
+        )
+    )
+
+
 def contenders(kind: str) -> list[Contender]:
     needs = ("datasets",)
     under_torch = partial(table_under_torch, kind)
@@ -92,7 +107,7 @@ ROWS = [
         "parquet",
         "numeric columns from a Parquet file, shuffled",
         {"samples": 100_000, "columns": 12, "row_group": 20_000, "batch": 512},
-        contenders("parquet"),
+        [*contenders("parquet"), Contender("tensors alone", Role.REFERENCE, tensors_alone)],
         faster(100),
         prepare=write_parquet,
         content=widened,
