@@ -18,7 +18,7 @@ from benchmarks.selection import find_contenders, find_rows, find_shapes
 from benchmarks.spec import Result
 
 HERE = Path(__file__).resolve().parent
-FULL = Effort(rounds=5, round_seconds=0.2, trial_seconds=0.3)
+FULL = Effort(rounds=9, round_seconds=0.4, trial_seconds=0.4)
 QUICK = Effort(rounds=2, round_seconds=0.1, trial_seconds=0.15)
 
 # No pass may wait on the network or draw a progress bar.

@@ -3,9 +3,13 @@
 import math
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+_machine = cache(os.cpu_count)
 
+
+@cache
 def _quota() -> float:
     """The container's CPU limit, under cgroup v2 or v1."""
     root = Path("/sys/fs/cgroup")
@@ -19,7 +23,7 @@ def _quota() -> float:
 
 def available_cores() -> int:
     """This rank's part of the cores that its affinity and the CPU quota allow."""
-    machine = os.cpu_count() or 1
+    machine = _machine() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # A launcher that binds each rank to cores of its own has already divided them.

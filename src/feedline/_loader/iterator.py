@@ -72,13 +72,15 @@ class Batches(Iterator[Any]):
         plan = self._planned(progress and progress["terms"]["readers"])
         plan.claim()
         draws = Draws(recipe, epochs, epoch, saved)
+        self._ledger.choose(recipe, plan)
         ahead, self._ahead = self._ahead, None
         if ahead is not None and progress is None and self._is_due(ahead, plan, epoch, draws):
             current = ahead
         else:
             if ahead is not None:
                 ahead.close()
-            current = Pass(recipe, plan, self._place(plan, draws), epoch, draws, progress)
+            place = self._place(plan, draws)
+            current = Pass(recipe, plan, place, epoch, draws, progress, self._ledger.inline)
         self._pass, self._restored = current, restored
         self._handover = Handover(current, self._carrier) if self._carrier else None
         self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
@@ -87,7 +89,7 @@ class Batches(Iterator[Any]):
         forget_padded()
         self._early = self._may_start_early(plan)
         try:
-            self._ledger.started(current, recipe)
+            self._ledger.started(current)
             current.prefetch()
         except BaseException:
             self.close()

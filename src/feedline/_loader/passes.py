@@ -21,14 +21,23 @@ Delivery = tuple[Any, int | None, tuple[Any, ...]]
 
 class Pass:
     def __init__(
-        self, recipe: Recipe, plan: Plan, place: Place, epoch: int, draws: Draws, progress: Any
+        self,
+        recipe: Recipe,
+        plan: Plan,
+        place: Place,
+        epoch: int,
+        draws: Draws,
+        progress: Any,
+        inline: bool = False,
     ) -> None:
-        """`progress` is the saved pass to go on with, if any."""
+        """`progress` is the saved pass to go on with, if any. For `inline`, see `relocate`."""
         share, progress = recipe.share, progress or {}
         self.terms = Terms(
             draws.seed, epoch, share, readers=share.of, skip=recipe.wishes.skip, order=draws.order
         )._replace(**progress.get("terms", {}))
         self._plan, self._place, self._draws, self._crews = plan, place, draws, place.crews
+        if inline:
+            place.crews = None
         self.host = self._new_host()
         for failure in map(Failure._make, progress.get("errors", ())):
             self.host.errors[failure.sample, failure.stage] = failure

@@ -13,6 +13,7 @@ from feedline._loader.recipe import Recipe
 from feedline._loader.tuning import LONG, SHORT, Chooser, Reading, may_begin_inline, may_run_inline
 from feedline._plan.lanes import untimed
 from feedline._plan.meter import HISTORY, Meter
+from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
 
 #: Anything dearer than reading the clock is done for one batch in this many seconds.
@@ -42,17 +43,20 @@ class Ledger:
         self._opening, self._judged = Reading(), 0.0
         self._chooses = self._cold = self._long = False
 
-    def started(self, current: Pass, recipe: Recipe) -> None:
-        """A pass has been made, and is about to start its workers."""
+    def choose(self, recipe: Recipe, plan: Plan) -> None:
+        """Settle `inline` for a pass that is about to be made."""
         if self._pass is not None:
             self.ended(self._pass)
-        self._pass, self._charged = current, self.waited - current.host.accounted
-        self._chooses = may_run_inline(recipe, current.record.plan)
+        self._chooses = may_run_inline(recipe, plan)
         self._cold, self._long = recipe.persistent and not self.meter.workers, False
+        if self._chooses and not self.passes and may_begin_inline(plan):
+            self.chooser.begin_inline()
+
+    def started(self, current: Pass) -> None:
+        """A pass has been made, and is about to start its workers."""
+        self._pass, self._charged = current, self.waited - current.host.accounted
         if self._chooses:
-            if not self.passes and may_begin_inline(current.record.plan):
-                self.chooser.begin_inline()
-            current.relocate(self.chooser.inline)
+            current.relocate(self.inline)  # One that was started early is on the workers.
             self._window = self._window or self._reading()
 
     def delivered(self, batch: Any, began: float) -> None:
