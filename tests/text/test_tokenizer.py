@@ -100,6 +100,13 @@ def test_a_word_reaches_the_library_once(model, library_input):
     assert "".join(library_input).replace("\0", "") == block[0].as_py()
 
 
+def test_an_unsupported_release_of_the_library_is_named(monkeypatch):
+    reference = library(GPT2)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match='pip install "tokenizers<1"'):
+        Tokenizer(reference)
+
+
 def test_remembered_words_are_bounded(monkeypatch):
     monkeypatch.setattr(_encoder, "MEMORY_BYTES", 100_000)
     reference = library(GPT2)

@@ -26,7 +26,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def tokenizers() -> Any:
-    return require("tokenizers", "text")
+    library = require("tokenizers", "text")
+    if not library.__version__.startswith("0."):
+        raise ImportError(
+            f"feedline.text needs tokenizers 0.x, but {library.__version__} is installed, which "
+            'has another interface. Run: pip install "tokenizers<1"'
+        )
+    return library
 
 
 def is_random(backend: Any) -> bool:
