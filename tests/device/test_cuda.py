@@ -159,3 +159,21 @@ def test_the_copying_thread_ends_with_the_pass():
     for thread in threads:
         thread.join(10)
     assert threads and not any(thread.is_alive() for thread in threads)
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}])
+def test_large_batches_keep_coming_while_the_gpu_is_busy(options):
+    def step():
+        seen.append(extremes(next(batches)[0].cuda(non_blocking=True)))
+
+    # A loop that can run ahead of the GPU leaves it no gap between steps, as with preloaded data.
+    batches, seen = iter(fl.DataLoader(Filled(384), 32, num_workers=2, **options)), []
+    for _ in range(8):
+        step()
+    torch.cuda.synchronize()
+    stall(3000)
+    (stalled := torch.cuda.Event()).record()
+    for _ in range(4):
+        step()
+    assert not stalled.query()
+    assert torch.cat(seen).tolist() == expected(384)

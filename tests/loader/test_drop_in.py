@@ -1,6 +1,8 @@
 """The same batches, attributes and errors as torch's loader."""
 
 import copy
+import cProfile
+import itertools
 import pickle
 from collections import OrderedDict, namedtuple
 
@@ -10,7 +12,7 @@ import torch
 import torch.utils.data as data
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import Calls, Yields, draws, epoch, flat, own_share
+from samples import Calls, Yields, draws, epoch, flat, own_share, workers_alive
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import feedline as fl
@@ -270,6 +272,7 @@ def test_a_loader_can_be_copied_after_use():
 def test_one_tail_whatever_the_workers():
     loader = fl.DataLoader(Calls(1000), 128, num_workers=10)
     assert [len(batch) for batch in loader] == [128] * 7 + [104]
+    assert len(loader) == 8
 
 
 def test_numpy_output():
@@ -286,3 +289,17 @@ def test_in_memory_tensors_need_no_worker():
     batches = list(loader)
     assert all(torch.equal(rows, features[labels]) for rows, labels in batches)
     assert sorted(flat(labels for _, labels in batches)) == list(range(3, 18))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_million_rows_in_memory_cost_no_call_for_each_sample(workers):
+    features, labels = torch.arange(32_000_000, dtype=torch.int32).view(-1, 32), torch.arange(10**6)
+    dataset = data.TensorDataset(features.view(torch.float32), labels)
+    loader = fl.DataLoader(dataset, 1024, shuffle=True, seed=0, num_workers=workers)
+    batches, profile = iter(loader), cProfile.Profile()
+    taken = [next(batches), *profile.runcall(list, itertools.islice(batches, 50))]
+    assert not workers_alive()
+    assert sum(entry.callcount for entry in profile.getstats()) < 50 * 256
+    for rows, indices in taken:
+        assert rows.shape == (1024, 32)
+        assert torch.equal(rows.view(torch.int32), features[indices])

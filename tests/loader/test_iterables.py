@@ -21,6 +21,12 @@ def test_a_plain_iterable_runs_once_with_one_warning(executor):
     assert flat(loader) == list(range(101))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_plain_iterable_comes_once_in_silence_on_at_most_one_worker(workers):
+    dataset = Yields(lambda: (number for number in range(101)))
+    assert flat(fl.DataLoader(dataset, 8, num_workers=workers)) == list(range(101))
+
+
 @pytest.mark.parametrize("executor", ["process", "thread"])
 def test_one_that_splits_itself_gives_torchs_batches(executor):
     dataset = Yields(lambda: own_share(23))

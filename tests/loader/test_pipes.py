@@ -223,6 +223,20 @@ def test_other_workers_go_on_past_a_slow_sample():
     assert all(flat(fl.DataLoader(fl.pipe(range(40)).map(work), num_workers=2)))
 
 
+def test_slow_samples_are_overtaken_within_a_bounded_window_and_come_in_order():
+    done = Counter()
+
+    def work(item):
+        time.sleep(0.001)
+        if item % 100 == 0 and item < 300:  # It lasts until later ones are done.
+            assert eventually(lambda: done.count > item + 4)
+        return done(item)
+
+    batches = iter(fl.DataLoader(fl.pipe(range(10**6)).map(work), num_workers=3))
+    assert flat(itertools.islice(batches, 300)) == list(range(300))
+    assert not eventually(lambda: done.count > 1000, seconds=0.5)
+
+
 @pytest.mark.parametrize("wrap", [lambda items: items, fl.pipe], ids=["dataset", "pipe"])
 def test_out_of_order_delivery_passes_a_slow_sample(wrap):
     released = FORK.Event()
@@ -243,6 +257,38 @@ def test_concurrent_calls_overlap_across_batches(workers):
     barrier = FORK.Barrier(12, timeout=20)
     pipe = fl.pipe(range(24)).map(lambda x: (barrier.wait(), x)[1], concurrency=12).shuffle()
     assert sorted(flat(fl.DataLoader(pipe.batch(2), num_workers=workers))) == list(range(24))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_thirty_two_reads_are_in_flight_and_order_is_kept(workers):
+    barrier = FORK.Barrier(32, timeout=20)
+
+    def read(key):
+        barrier.wait()
+        return key
+
+    pipe = fl.pipe(range(96)).map(read, concurrency=32).batch(4)
+    assert flat(fl.DataLoader(pipe, num_workers=workers)) == list(range(96))
+
+
+def test_ragged_fields_are_padded_or_kept_and_never_transposed():
+    rows = [
+        {"tokens": [1, 2, 3], "words": ["a", "b"], "note": None, "boxes": torch.ones(2, 4)},
+        {"tokens": [4], "words": ["c", "d"], "note": "odd", "boxes": torch.ones(0, 4)},
+    ]
+    pairs = fl.pipe(rows).batch(2)
+    padded = pairs.collate(pad={"tokens": 0, "boxes": -1}, keep=["words"])
+    for workers in (0, 2):
+        assert plain(list(fl.DataLoader(padded, num_workers=workers))) == [
+            {
+                "tokens": ("int64", [[1, 2, 3], [4, 0, 0]]),
+                "words": [["a", "b"], ["c", "d"]],
+                "note": [None, "odd"],
+                "boxes": ("float32", [[[1] * 4] * 2, [[-1] * 4] * 2]),
+            }
+        ]
+    with pytest.raises(RuntimeError, match=r'"boxes".*sample 1'):
+        list(fl.DataLoader(pairs.collate(pad={"tokens": 0}), num_workers=2))
 
 
 def test_explain_says_where_and_why_and_keeps_text_as_text():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -181,6 +182,17 @@ def test_ten_billion_indices_shuffle_at_once():
     (batch,) = epoch(itertools.islice(fl.DataLoader(range(10**10), 64, True, seed=0), 1))
     assert len(set(batch[1])) == 64
     assert max(batch[1]) > 5 * 10**9
+
+
+def test_shuffling_ten_billion_indices_takes_flat_memory():
+    tracemalloc.start()
+    try:
+        batches = iter(fl.DataLoader(range(10**10), 1024, True, seed=0))
+        assert sum(map(len, itertools.islice(batches, 200))) == 200 * 1024
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * 2**20
 
 
 @pytest.mark.parametrize("size", [1, 2, 1000, 2**14 + 1, 70_001])

@@ -3,10 +3,12 @@
 import itertools
 import json
 import logging
+import random
 import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -46,6 +48,12 @@ def empty_rank():
     only_first = fl.pipe(range(12)).filter(lambda x: x % dist.get_world_size() == 0)
     nothing = fl.pipe(range(12)).filter(lambda _: False)
     return [in_step(fl.DataLoader(pipe, 2, shard=True)) for pipe in (shards, only_first, nothing)]
+
+
+def filtered_shards():
+    shards = fl.pipe([range(10), range(10, 13), range(0)]).sharding_filter()
+    rows = shards.flatmap(lambda shard: shard).filter(lambda x: x % 4 != 3)
+    return [in_step(fl.DataLoader(rows, 2, num_workers=workers)) for workers in (0, 1)]
 
 
 def peeked():
@@ -132,9 +140,10 @@ def training():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    torch.manual_seed(42 + dist.get_rank())
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(42 + dist.get_rank())
     scenarios = [uneven_filter, dropped, empty_rank, peeked, unset, skipping]
-    scenarios += [resumed_at_every_step, groups, training]
+    scenarios += [filtered_shards, resumed_at_every_step, groups, training]
     seen = {scenario.__name__: scenario() for scenario in scenarios}
     (FOLDER / f"{dist.get_rank()}.json").write_text(json.dumps(seen))
     dist.barrier()

@@ -116,6 +116,15 @@ def test_a_sorted_source_is_mixed_and_shares_change_each_epoch():
     assert 200 < len(set(flat(share)) & set(flat(share))) < 300
 
 
+@pytest.mark.parametrize("kind", ["dataset", "pipe"])
+def test_each_ranks_batches_of_a_sorted_source_hold_labels_as_in_a_true_shuffle(kind):
+    for rank in range(4):
+        batches = loader(kind, 40_000, 100, rank, 4, seed=0)
+        counts = torch.stack([torch.bincount(rows // 4000, minlength=10) for rows in batches])
+        chi_square = ((counts - 10) ** 2 / 10).sum().item()
+        assert 730 < chi_square < 1070  # 900 degrees of freedom, so 900 give or take 42.
+
+
 def test_ranks_draw_differently_and_load_only_their_share():
     loads = Counter()
     pipe = fl.pipe(range(20)).map(loads).map(lambda _: random.getrandbits(60))

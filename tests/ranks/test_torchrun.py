@@ -32,6 +32,9 @@ def test_ranks_finish_in_step(ranks, tmp_path):
     shards, only_first, nothing = map(together, zip(*seen["empty_rank"], strict=True))
     assert (shards, only_first, nothing) == (list(range(13)), list(range(0, 12, ranks)), [])
 
+    for shares in zip(*seen["filtered_shards"], strict=True):
+        assert together(shares) == [x for x in range(13) if x % 4 != 3]
+
     for shares in zip(*seen["peeked"], strict=True):
         assert together(shares) == list(range(41))
     as_rank_zero = fl.DataLoader(fl.pipe(range(41)).shuffle(), 3, shard=(0, ranks), seed=42)

@@ -197,6 +197,62 @@ def test_a_resume_seeks_and_its_state_is_small(source):
     assert len(json.dumps(state)) < 1000
 
 
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, fl.pipe], ids=["dataset", "pipe"])
+def test_workers_load_nothing_that_a_resume_skips(wrap):
+    def loader(load, **options):
+        return fl.DataLoader(wrap(Calls(2000, load)), 10, shuffle=True, seed=0, **options)
+
+    saving, loads = loader(abs), Counter()
+    skipped = set(flat(itertools.islice(saving, 180)))
+
+    def load(index):
+        assert index not in skipped
+        return loads(index)
+
+    resumed = loader(load, num_workers=2, prefetch_factor=2)
+    resumed.load_state_dict(saving.state_dict())
+    first = next(batches := iter(resumed))
+    assert loads.count <= 10 * (1 + 2 * 2)
+    assert sorted([*skipped, *flat([first, *batches])]) == list(range(2000))
+
+
+SOURCES = {
+    "dataset": lambda: (Calls(40, draws), 3, True),
+    "pipe": lambda: (fl.pipe(range(41)).shuffle().filter(bool).map(draws), 3),
+    "lanes": lambda: (fl.pipe(range(40)).shuffle().sharding_filter().map(draws), 3),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_late_resume_on_fewer_workers_shortens_only_its_own_epoch(kind):
+    events, states = record(fl.DataLoader(*SOURCES[kind](), seed=0, num_workers=4), 3)
+    at = events.index(None) - 3
+    for options in ({}, {"num_workers": 2, "persistent_workers": True}):
+        with fl.DataLoader(*SOURCES[kind](), seed=0, **options) as resumed:
+            resumed.load_state_dict(stored(states[at]))
+            assert record(resumed, 3)[0] == events[at:]
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, fl.pipe], ids=["dataset", "pipe"])
+def test_deep_prefetch_a_device_and_a_look_ahead_leave_no_gap_and_no_repeat(wrap):
+    def loader(rank, **options):
+        source = wrap(Calls(48, lambda index: {"x": torch.ones(2), "id": str(index)}))
+        return fl.DataLoader(source, 3, True, seed=0, shard=(rank, 2), device="meta", **options)
+
+    whole = []
+    for rank in range(2):
+        saving, used, states = loader(rank, num_workers=2, prefetch_factor=16), [], []
+        for batch, _ in itertools.pairwise(itertools.chain(saving, [None])):
+            used.append(batch["id"])
+            states.append(saving.state_dict(back=1))
+        for step, state in enumerate(states, 1):
+            resumed = loader(rank)
+            resumed.load_state_dict(stored(state))
+            assert [batch["id"] for batch in resumed] == used[step:], step
+        whole += flat(used)
+    assert sorted(whole) == list(range(48))
+
+
 def test_a_shuffle_buffer_and_a_mix_resume_at_every_position():
     buffered = check_resumes(lambda: fl.pipe(lambda: iter(range(200))).shuffle(buffer_size=50))
     assert sorted(buffered) == list(range(200))

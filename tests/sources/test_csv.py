@@ -80,6 +80,13 @@ def test_a_column_is_numeric_only_if_every_filled_cell_is(opened, cells, values)
     assert same(rows_of(pipe), [{"key": "k", "value": value} for value in values])
 
 
+def test_text_in_a_spreadsheets_export_stays_text(opened):
+    content = "\ufeffword,code,count\r\nnull,007,1\r\nNA,12,\r\n,,3\r\n"
+    expected = [["null", "007", 1], ["NA", "12", None], ["", "", 3]]
+    names = ["word", "code", "count"]
+    assert same(rows_of(opened(content)), [dict(zip(names, row, strict=True)) for row in expected])
+
+
 def test_a_late_cell_decides_the_type_of_the_first(opened, tiny_chunks):
     rows = rows_of(opened("a,b,c\n" + "1,2,3\n" * 50 + "x,2.5,3\n"))
     assert same(rows[:1], [{"a": "1", "b": 2.0, "c": 3}])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tabular import at, outcomes, rows_of, same, write
 
+import feedline as fl
 from feedline._pipes.tables import read_jsonl
 
 
@@ -84,6 +85,16 @@ def test_later_epochs_give_the_same_batches_without_parsing(tmp_path, small_wind
 def test_a_column_that_starts_with_nulls_comes_as_a_table(opened):
     pipe = opened(['{"a": null}'] * 50 + ['{"a": "2024-01-01"}'])
     assert pipe.rows.table(np.arange(51))["a"].to_pylist() == [None] * 50 + ["2024-01-01"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_a_field_may_be_null_for_100_000_rows_and_then_text(tmp_path, suffix):
+    rows = [{"id": i, "note": None if i < 100_000 else "late"} for i in range(100_010)]
+    data = "\n".join(map(json.dumps, rows)).encode()
+    path = write(tmp_path / f"a.jsonl{suffix}", gzip.compress(data, 1) if suffix else data)
+    batches = list(fl.DataLoader(read_jsonl(path).batch(4096).collate(keep=["note"])))
+    assert [i for batch in batches for i in batch["id"].tolist()] == list(range(100_010))
+    assert [note for batch in batches for note in batch["note"]] == [row["note"] for row in rows]
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])

@@ -137,10 +137,11 @@ def with_worker(row):
     return row["id"], fl.get_worker_info().id
 
 
+@pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-def test_one_file_keeps_all_workers_busy_and_its_order(tmp_path, name):
+def test_one_file_keeps_all_workers_busy_and_its_order(tmp_path, name, count):
     data = content("jsonl", range(400))
     path = write(tmp_path / name, gzip.compress(data) if name.endswith("gz") else data)
-    loader = fl.DataLoader(fl.read_jsonl(path).map(with_worker), batch_size=None, num_workers=2)
+    loader = fl.DataLoader(fl.read_jsonl(path).map(with_worker), None, num_workers=count)
     order, workers = zip(*loader, strict=True)
-    assert (order, set(workers)) == (tuple(range(400)), {0, 1})
+    assert (order, set(workers)) == (tuple(range(400)), set(range(count)))

@@ -2,6 +2,7 @@ import datetime
 import decimal
 import io
 import pickle
+import time
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from tabular import at, rows_of, same, write
 
+import feedline as fl
 from feedline._pipes.tables import read_parquet
 from feedline._sources import blocks, parquet
 
@@ -164,6 +166,28 @@ def test_a_pass_in_order_decodes_once_and_keeps_a_few_blocks(large, decoded):
         assert large._blocks._cache.get()._held <= 8 * blocks.BLOCK
     assert sum(decoded) == ROWS
     assert psutil.Process().num_fds() <= before + 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slow_consumer_leaves_only_a_few_groups_in_memory(tmp_path, workers):
+    def held(rows):
+        return [row["id"] for row in rows], pa.total_allocated_bytes() - before
+
+    group, size = 1000, 2000
+    blob = pa.array([bytes(size)] * group)
+    with pq.ParquetWriter(
+        path := tmp_path / "a.parquet", pa.schema({"id": pa.int64(), "blob": blob.type})
+    ) as writer:
+        for start in range(0, 60 * group, group):
+            writer.write_table(pa.table({"id": np.arange(start, start + group), "blob": blob}))
+    before, seen, peak = pa.total_allocated_bytes(), [], 0
+    for ids, allocated in fl.DataLoader(
+        read_parquet(path).batch(250).collate(held), num_workers=workers
+    ):
+        time.sleep(0.3 * (len(seen) == 1000))
+        seen, peak = seen + ids, max(peak, allocated)
+    assert seen == list(range(60 * group))
+    assert group * size / 2 < peak < 6 * group * size
 
 
 def test_any_order_is_right_even_if_it_is_slow(large):

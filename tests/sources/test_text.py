@@ -8,6 +8,7 @@ from tabular import at, outcomes, rows_of, write
 
 from feedline._pipes.tables import read_text
 from feedline._sources import line_index, line_stores, records
+from feedline._sources.index import cache_folder
 
 LINES = ["a\u2028b\u2029c\x85d\x0be\x0cf", "", "  spaces  ", "lone\rreturn", '"', "é" * 40, "last"]
 
@@ -53,6 +54,21 @@ def test_the_index_is_built_once_outside_the_folder_and_again_after_a_change(tmp
     assert list(tmp_path.iterdir()) == [path]
     with pytest.raises(OSError, match=r"a\.txt changed after the pipe was made"):
         old.rows.read(at(19_999))
+
+
+def test_a_large_file_in_a_read_only_folder_is_neither_copied_nor_scanned_again(tmp_path):
+    path = write(tmp_path / "a.txt", b"".join(b"%0399d\n" % i for i in range(100_000)))
+    path.chmod(0o444), tmp_path.chmod(0o555)
+    try:
+        assert len(read_text(path)) == 100_000
+        before = psutil.Process().io_counters().read_chars
+        assert list(map(int, texts(read_text(path).rows.read(at(99_999, 7))))) == [99_999, 7]
+        assert psutil.Process().io_counters().read_chars - before < path.stat().st_size / 20
+    finally:
+        tmp_path.chmod(0o755)
+    assert list(tmp_path.iterdir()) == [path]
+    cached = sum(file.stat().st_size for file in cache_folder().rglob("*") if file.is_file())
+    assert 0 < cached < 10 * 100_000
 
 
 def test_data_too_large_to_map_and_an_index_too_large_to_hold(tmp_path, monkeypatch):

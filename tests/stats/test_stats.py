@@ -113,6 +113,17 @@ def test_the_gil_is_named_only_for_threads_that_take_turns(work):
     assert ("GIL" in loader.stats().advice) == (work is interpreted), loader.stats()
 
 
+@pytest.mark.parametrize("work", [interpreted, native])
+def test_processes_give_what_threads_give_and_are_not_blamed_on_the_gil(work):
+    pipe = fl.pipe(range(24)).shuffle().map(work).batch(4)
+    threads, processes = (
+        fl.DataLoader(pipe, num_workers=3, executor=executor, seed=0)
+        for executor in ("thread", "process")
+    )
+    assert list(processes) == list(threads) == list(fl.DataLoader(pipe, seed=0))
+    assert "GIL" not in processes.stats().advice
+
+
 class Paths(Disk):
     def __init__(self, wrap):
         super().__init__()

@@ -3,6 +3,8 @@
 import gzip
 import json
 import pickle
+import tarfile
+import tracemalloc
 
 import pytest
 import torch
@@ -174,3 +176,34 @@ def test_crops_follow_the_seed_and_the_epoch_only(tmp_path):
     first, second = epochs()
     assert not torch.equal(first, second)
     assert all(map(torch.equal, epochs(num_workers=2), (first, second)))
+
+
+@pytest.mark.parametrize(("suffix", "fewest"), [("tar", 40), ("tar.gz", 12)])
+def test_shards_of_one_class_are_mixed_at_the_start_middle_and_end(tmp_path, suffix, fewest):
+    for shard in range(100):
+        content = tar_bytes(members(range(40 * shard, 40 * shard + 40)), format=tarfile.GNU_FORMAT)
+        packed = content if suffix == "tar" else gzip.compress(content, 1)
+        write(tmp_path, {f"{shard:02}.{suffix}": packed})
+    pipe = fl.read_tar(tmp_path).shuffle(buffer_size=400).map(id_of)
+    batches = [batch.tolist() for batch in fl.DataLoader(pipe, 80, seed=0)]
+    assert sorted(n for batch in batches for n in batch) == list(range(4000))
+    classes = [len({n // 40 for n in batch}) for batch in batches]
+    assert min(classes) >= fewest  # Unmixed, a batch holds 2.
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+def test_memory_stays_flat_while_a_tar_is_read(tmp_path, suffix):
+    content = tar_bytes([(f"{n}.bin", b"%08d" % n * 1000) for n in range(4000)])
+    write(tmp_path, {f"s.{suffix}": content if suffix == "tar" else gzip.compress(content, 1)})
+    loader, held = fl.DataLoader(fl.read_tar(tmp_path), None), []
+    tracemalloc.start()
+    try:
+        for n, row in enumerate(loader):
+            assert row == {"__key__": str(n), "bin": b"%08d" % n * 1000}
+            if n % 100 == 0:
+                held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 40
+    assert max(held) < len(content) / 3
+    assert min(held[-10:]) - min(held[10:20]) < 2000 * 512  # Less than a header for each member.

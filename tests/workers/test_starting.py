@@ -12,8 +12,10 @@ import psutil
 import pytest
 import torch
 from samples import Calls, flat
+from tabular import write
 
 import feedline as fl
+from feedline._engine import cores
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
@@ -59,6 +61,19 @@ def test_local_code_and_large_arrays_reach_the_workers(method, tmp_path):
 def shipped(child):
     areas = psutil.Process(child.pid).memory_maps(grouped=False)
     return [area for area in areas if "memfd:feedline" in area.path and area.size >= 2**24]
+
+
+def test_a_lambda_a_closure_and_a_local_class_work_under_fork():
+    @dataclass
+    class Result:
+        values: list
+
+    def scaled(index):
+        return index * factor
+
+    factor, options = 3, {"num_workers": 2, "multiprocessing_context": "fork"}
+    loader = fl.DataLoader(Calls(5, scaled), 3, collate_fn=lambda rows: Result(rows), **options)
+    assert list(loader) == [Result([0, 3, 6]), Result([9, 12])]
 
 
 def test_an_attribute_that_cannot_travel_is_named():
@@ -118,3 +133,29 @@ def test_workers_keep_their_cores_and_start_no_thread_pools():
     reports = list(fl.DataLoader(Calls(2, busy), None, num_workers=2, timeout=30))
     assert reports == [[1, len(os.sched_getaffinity(0))]] * 2
     assert (torch.get_num_threads(), cv2.getNumThreads()) == before
+
+
+@pytest.mark.parametrize(
+    ("allowed", "files", "ranks", "expected"),
+    [
+        (64, {"cpu.max": "max 100000"}, 1, 64),
+        (6, {}, 1, 6),
+        (64, {}, 8, 8),
+        (8, {}, 8, 8),  # The launcher has bound each rank to its own cores.
+        (64, {"cpu.max": "1200000 100000"}, 4, 3),
+        (64, {"cpu.max": "50000 100000"}, 1, 1),
+        (64, {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 1, 4),
+        (64, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 1, 64),
+    ],
+)
+def test_the_core_budget_follows_quota_affinity_and_local_ranks(
+    allowed, files, ranks, expected, tmp_path, monkeypatch
+):
+    for name, text in files.items():
+        write(tmp_path / name, text + "\n")
+    monkeypatch.setattr(cores, "Path", lambda _: tmp_path)
+    monkeypatch.setattr(cores, "_quota", cores._quota.__wrapped__)
+    monkeypatch.setattr(cores, "_machine", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert cores.available_cores() == expected

@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -27,6 +28,7 @@ from samples import (
 )
 
 import feedline as fl
+from feedline._engine import processes, slabs
 from feedline._engine.channel import Channel
 from feedline._plan import host
 
@@ -75,6 +77,21 @@ def test_a_worker_that_dies_mid_send_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(Channel, "send", cut_short)
     assert flat(fl.DataLoader(Calls(9), 2, num_workers=2)) == list(range(9))
     assert (tmp_path / "died").exists()
+
+
+def test_a_sample_whose_worker_always_dies_mid_send_is_named(monkeypatch):
+    def cut_short(self, frame, fd=None):
+        self.socket.send((999).to_bytes(8, "little") + b"half")
+        os._exit(3)
+
+    def read(index):
+        if index == 5:
+            monkeypatch.setattr(Channel, "send", cut_short)  # In this worker only.
+        return index
+
+    with pytest.raises(RuntimeError, match=r"(?is)worker \d.*exit code 3.*(sample|batch) 5"):
+        list(fl.DataLoader(Calls(9, read), num_workers=2, timeout=30))
+    assert not workers_alive()
 
 
 def deadly(index):
@@ -185,6 +202,96 @@ def test_workers_die_with_their_parent_even_holding_the_gil(shape):
     assert eventually(lambda: not any(map(is_running, family)), seconds=2)
 
 
+def test_workers_die_with_their_parent_while_blocked_on_a_write(monkeypatch):
+    blocked, wait = FORK.SimpleQueue(), Channel.wait
+
+    def waiting(self, event):
+        if self.outbox:
+            blocked.put(os.getpid())
+        wait(self, event)
+
+    def job():
+        batches = iter(fl.DataLoader(Calls(99, lambda _: bytes(2**23)), None, num_workers=2))
+        next(batches)
+        blocked.put(None)
+        time.sleep(60)
+
+    def is_stuck(pid):
+        return psutil.Process(pid).status() == psutil.STATUS_SLEEPING
+
+    monkeypatch.setattr(slabs, "CAN_SHARE", False)  # So that batches fill the sockets.
+    monkeypatch.setattr(Channel, "wait", waiting)
+    parent = FORK.Process(target=job)
+    parent.start()
+    try:
+        writers = set(iter(blocked.get, None))
+        while len(writers) < 2:
+            writers.add(blocked.get())
+        assert eventually(lambda: all(map(is_stuck, writers)))
+    finally:
+        parent.kill()
+        parent.join()
+    assert eventually(lambda: not any(map(is_running, writers)), seconds=2)
+
+
+@pytest.mark.parametrize("shape", ["dataset", "coordinated"])
+def test_a_killed_job_leaves_nothing_and_two_copies_run_at_once(shape, tmp_path, monkeypatch):
+    def large(index):
+        return torch.full((40_000,), index)
+
+    def job(pause):
+        seen = []
+        for batch in loader(shape, large):
+            seen += batch[:, -1].tolist()
+            if len(seen) == 8:
+                pause()
+        assert seen == expected
+
+    def held_by(process):
+        paths = [one.path for one in [*process.memory_maps(), *process.open_files()]]
+        return {path for path in paths if path.startswith("/dev/shm/")}
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    expected = flat(loader(shape, abs))
+    running, both = FORK.Event(), FORK.Barrier(2, timeout=30)
+    killed = FORK.Process(target=job, args=[lambda: (running.set(), time.sleep(60))])
+    killed.start()
+    assert running.wait(30)
+    family = [root := psutil.Process(killed.pid), *root.children(True)]
+    named = set().union(*map(held_by, family)) - held_by(psutil.Process())
+    killed.kill()
+    copies = [FORK.Process(target=job, args=[both.wait]) for _ in range(2)]
+    for copy in copies:
+        copy.start()
+    for process in (killed, *copies):
+        process.join()
+    assert [copy.exitcode for copy in copies] == [0, 0]
+    assert eventually(lambda: not any(is_running(process.pid) for process in family))
+    assert not [*filter(os.path.exists, named), *tmp_path.iterdir()]
+
+
+def test_stuck_workers_share_one_deadline_to_stop(monkeypatch):
+    stuck, allowed, join = Counter(), [], FORK.Process.join
+
+    def hold(index):
+        ctypes.PyDLL(None).sleep(60 * bool(index and stuck(index)))
+        return index
+
+    def joining(process, timeout=None):
+        allowed.append(timeout or 0)
+        join(process, timeout)
+
+    with fl.DataLoader(Calls(99, hold), num_workers=8, persistent_workers=True) as closing:
+        next(batches := iter(closing))
+        assert eventually(lambda: stuck.count == 8)
+        monkeypatch.setattr(FORK.Process, "join", joining)
+    del batches
+    assert 0 < sum(allowed) <= processes._GRACE + 0.01 < 1
+    assert not workers_alive()
+
+
 JOBS = """
 import os, signal, sys, time
 import feedline as fl
@@ -195,10 +302,11 @@ def slow(index):
 
 def job(stop_at):
     source = fl.pipe(range(40 if stop_at == "end" else 999)).map(slow)
-    loader = fl.DataLoader(source, num_workers=8, persistent_workers=True)
+    loader = fl.DataLoader(source, num_workers=8, persistent_workers=True, pin_memory=True)
     batches = iter(loader)
     if stop_at != "start":
         list(batches) if stop_at == "end" else next(batches)
+    signal.alarm(10)  # An exit that lingers ends in this signal.
     if stop_at != "break":
         os.killpg(0, signal.SIGINT)
         time.sleep(60)
@@ -209,7 +317,7 @@ for stop_at in ("start", "middle", "end", "break"):
         print(os.getpid(), flush=True)
         job(stop_at)
         sys.exit()
-    os.waitpid(pid, 0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGALRM, stop_at
     print("---", file=sys.stderr, flush=True)
 """
 
@@ -219,6 +327,7 @@ def test_ctrl_c_gives_one_traceback_and_a_break_none():
     done = subprocess.run(
         [sys.executable, "-Wignore", "-c", JOBS], capture_output=True, text=True, timeout=50
     )
+    assert done.returncode == 0, done.stderr
     *interrupted, broken, _ = done.stderr.split("---\n")
     assert [text.count("Traceback") for text in interrupted] == [1, 1, 1], done.stderr
     assert all(text.endswith("KeyboardInterrupt\n") for text in interrupted)

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from samples import FORK, Calls, Counter, eventually, flat
+from samples import FORK, Calls, Counter, eventually, flat, workers_alive
 from torchvision import tv_tensors
 
 import feedline as fl
@@ -152,6 +152,27 @@ def test_workers_do_not_copy_a_packed_list():
     gc.collect()
     sizes = [size for _, size in fl.DataLoader(Calls(4, own_memory), None, num_workers=4)]
     assert max(sizes) < 25 * 2**20  # The list holds 42 MB.
+
+
+def test_an_epoch_over_two_million_strings_keeps_one_copy_of_them():
+    def pss(*pids):
+        # Without libraries, of which our share depends on what else is running.
+        areas = [area for pid in pids for area in psutil.Process(pid).memory_maps()]
+        return sum(area.pss for area in areas if not os.path.isfile(area.path))
+
+    def added_by_an_epoch(count):
+        paths = fl.PackedList(map("/data/train/%060d.JPEG".__mod__, range(count)))
+        alone = pss(os.getpid())
+        options = {"num_workers": 4, "persistent_workers": True}
+        with fl.DataLoader(paths, 2000, collate_fn=lambda b: sum(map(len, b)), **options) as loader:
+            assert sum(loader) == 77 * count
+            family = [os.getpid(), *(worker.pid for worker in workers_alive())]
+            assert len(family) == 5
+            return pss(*family) - alone
+
+    gc.collect()
+    baseline = added_by_an_epoch(20_000)
+    assert added_by_an_epoch(2_000_000) - baseline < 77 * 2_000_000 / 2  # Half a copy.
 
 
 def test_each_worker_has_its_own_file_offsets(tmp_path):
