@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from feedline._collate.faults import Fault, Names, Path, quote
+from feedline._collate.faults import Fault, Names, Path, listed
 from feedline._collate.leaves import is_stock
 from feedline._collate.memory import TORCH_DTYPES, Array, copied
 from feedline._collate.padding import pad_field
@@ -34,6 +34,9 @@ class Collation:
         lenient: Also collate dataclasses, and keep a field that holds None as a list.
     """
 
+    #: What errors advise in place of their own cure, where the caller knows the cause.
+    cure = ""
+
     def __init__(
         self,
         pad: Mapping[Any, float] | float | None = None,
@@ -52,7 +55,7 @@ class Collation:
         self._keys = self.keep.union(self.pad)
         self._unsearched = 0
         if both := self.keep.intersection(self.pad):
-            raise ValueError(f"Both pad and keep name {_listed(both)}. Choose one of them.")
+            raise ValueError(f"Both pad and keep name {listed(both)}. Choose one of them.")
         if self.keep and self.pad_whole is not None:
             raise ValueError('keep needs samples with fields, so name those to pad: pad={"x": 0}.')
 
@@ -124,7 +127,7 @@ class Collation:
             walk = OptionWalk(self.pad, self.keep, self.masks, self.lenient, ready)
             batch = walk.node(samples, ())
         except Fault as fault:
-            raise fault.error(names) from fault.__cause__
+            raise fault.error(names, self.cure) from fault.__cause__
         if len(walk.seen) != len(self._keys):
             self._check_keys(samples)
         return batch
@@ -135,8 +138,8 @@ class Collation:
             option = "pad" if unknown.intersection(self.pad) else "keep"
             unknown = unknown.intersection(self.pad) or unknown
             raise ValueError(
-                f"{option} names {_listed(unknown)}, which no sample of this batch has.\n"
-                + (f"Choose from {_listed(present)}." if present else "The samples have no fields.")
+                f"{option} names {listed(unknown)}, which no sample of this batch has.\n"
+                + (f"Choose from {listed(present)}." if present else "The samples have no fields.")
             )
 
 
@@ -168,8 +171,3 @@ def _keys_in(value: Any, top: bool = False) -> Iterator[Any]:
         children = [getattr(value, name) for name in names]
     for child in children:
         yield from _keys_in(child)
-
-
-def _listed(keys: Iterable[Any]) -> str:
-    quoted = sorted(map(quote, keys))
-    return ", ".join(quoted[:20]) + (", ..." if len(quoted) > 20 else "")

@@ -1,6 +1,6 @@
 """Errors that name the field and the samples."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 Path = tuple[Hashable, ...]
 Names = Callable[[int], object]
@@ -24,13 +24,15 @@ class Fault(Exception):
     def __init__(self, kind: type[Exception], path: Path, *parts: str | int) -> None:
         self.kind, self.path, self.parts = kind, path, parts
 
-    def error(self, names: Names | None) -> Exception:
-        """The exception to raise."""
+    def error(self, names: Names | None, cure: str = "") -> Exception:
+        """The exception to raise, with another cure than its own if one is given."""
 
         def sample(position: int) -> str:
             return f"sample {names(position)}" if names else f"sample {position} of the batch"
 
         detail = "".join(part if isinstance(part, str) else sample(part) for part in self.parts)
+        if cure:
+            detail = "\n".join([detail.partition("\n")[0], cure])
         message = f"Cannot collate {field_name(self.path)}: {detail}"
         return self.kind(_Verbatim(message) if self.kind is KeyError else message)
 
@@ -38,6 +40,12 @@ class Fault(Exception):
 def quote(key: Hashable) -> str:
     """A key as users would type it."""
     return f'"{key}"' if isinstance(key, str) else repr(key)
+
+
+def listed(keys: Iterable[Hashable]) -> str:
+    """The first few keys, as users would type them."""
+    quoted = sorted(map(quote, keys))
+    return ", ".join(quoted[:20]) + (", ..." if len(quoted) > 20 else "")
 
 
 def field_name(path: Path) -> str:

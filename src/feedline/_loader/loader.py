@@ -121,6 +121,8 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         graph = prepare(dataset) if isinstance(dataset, Pipe) else None
         if batch_size is _ONE:
             batch_size = None if graph is not None and graph._batched else 1
+        if graph is not None:
+            _check_for_pipe(sampler, batch_sampler, drop_last and batch_size is None)
         self._auto, self._shuffle = num_workers == "auto", None if graph is None else shuffle
         if isinstance(dataset, data.IterDataPipe):
             dataset = apply_shuffle_settings(dataset, shuffle)
@@ -280,6 +282,21 @@ def _length(recipe: Recipe, epochs: Epochs) -> int:
             "This DataLoader instance doesn't have valid length: it is not known ahead."
         )
     return length
+
+
+def _check_for_pipe(sampler: Any, batch_sampler: Any, drops_unbatched: bool) -> None:
+    for name, given in ("sampler", sampler), ("batch_sampler", batch_sampler):
+        if given is not None:
+            raise ValueError(
+                f"A pipe sets its own order, so the loader takes no {name}.\n"
+                "Use .shuffle() for a random order, .batch(n) for batches, and shard=True to split "
+                "it over ranks."
+            )
+    if drops_unbatched:
+        raise ValueError(
+            "drop_last=True applies to the loader's batch_size, which is None for this pipe.\n"
+            "Drop the short batch where the pipe makes it: .batch(n, drop_last=True)."
+        )
 
 
 def _choose(name: str, value: Any, *choices: Any) -> None:

@@ -155,7 +155,16 @@ class Collator(Stateless):
             try:
                 yield batch if batch is SKIPPED else self.fn(batch)
             except Exception as error:
+                if self._collates and self._is_one_sample(batch):
+                    cause = TypeError(
+                        f"collate takes a list of samples, but got one {type(batch).__name__}. "
+                        "Put .batch(n) before .collate()."
+                    )
+                    raise blame(cause, self._label, run.trace.sample()) from error
                 raise blame(error, self._label, f"the batch ending with {run.trace.sample()}")  # noqa: B904
+
+    def _is_one_sample(self, item: Any) -> bool:
+        return isinstance(item, Mapping) or not (isinstance(item, list) or self.inputs[0]._batched)
 
     @property
     def _batcher(self) -> Batcher | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from feedline._collate.faults import listed
+from feedline._errors import annotate
 from feedline._pipes.operator import name_of
 
 
@@ -36,9 +38,34 @@ def reading(fn: Callable[..., Any], input_col: Any) -> Callable[..., Any]:
     """A function of an item that calls `fn` on the item's input columns."""
     if input_col is None:
         return fn
-    if isinstance(input_col, list | tuple):
-        return lambda item, **keywords: fn(*[item[key] for key in input_col], **keywords)
-    return lambda item, **keywords: fn(item[input_col], **keywords)
+
+    def several(item: Any, **keywords: Any) -> Any:
+        try:
+            values = [item[key] for key in input_col]
+        except (LookupError, TypeError) as error:
+            name_columns(error, item, input_col)
+            raise
+        return fn(*values, **keywords)
+
+    def one(item: Any, **keywords: Any) -> Any:
+        try:
+            value = item[input_col]
+        except (LookupError, TypeError) as error:
+            name_columns(error, item, input_col)
+            raise
+        return fn(value, **keywords)
+
+    return several if isinstance(input_col, list | tuple) else one
+
+
+def name_columns(error: Exception, item: Any, input_col: Any) -> None:
+    """Add what `input_col` could have named to the error from looking it up."""
+    has = f"is of type {type(item).__name__}"
+    if isinstance(item, Mapping):
+        has = f"has the columns {listed(item)}" if item else "has no columns"
+    elif isinstance(item, list | tuple):
+        has = f"is a {type(item).__name__} of {len(item)}, whose columns are its positions"
+    annotate(error, f"input_col is {input_col!r}, but the item {has}.")
 
 
 def writing(input_col: Any, output_col: Any) -> Callable[[Any, Any], Any]:

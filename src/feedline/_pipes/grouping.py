@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
+from feedline._collate.faults import listed
+from feedline._errors import annotate
 from feedline._pipes.base import DataChunk, functional_datapipe
 from feedline._pipes.batching import Batcher
 from feedline._pipes.columns import check_function
 from feedline._pipes.cursor import Progress
 from feedline._pipes.holding import Ledger, keyed, positive
 from feedline._pipes.mapping import FlatMapper
-from feedline._pipes.operator import Operator
+from feedline._pipes.operator import Operator, name_of
 from feedline._pipes.reshaping import UnBatcher
 from feedline._pipes.run import Run
 from feedline._pipes.scrambling import InBatchShuffler
@@ -104,6 +107,27 @@ class Grouper(Operator):
         return False
 
 
+class _SortedBuckets(FlatMapper):
+    @property
+    def _label(self) -> str:
+        return f"bucketbatch({name_of(self.fn)})"
+
+    def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
+        return run.expand(self, self._sorted, items)
+
+    def _sorted(self, bucket: list[Any]) -> Iterator[Any]:
+        try:
+            ordered: Iterator[Any] = iter(self.fn(bucket))
+        except (TypeError, AttributeError, IndexError) as error:
+            annotate(
+                error,
+                "sort_key takes a whole bucket, as a list, and returns it sorted: "
+                "sort_key=lambda bucket: sorted(bucket, key=...).",
+            )
+            raise
+        return ordered
+
+
 @functional_datapipe("bucketbatch")
 class BucketBatcher(Operator):
     """Batch items that are close together once `sort_key` has sorted their bucket.
@@ -135,7 +159,7 @@ class BucketBatcher(Operator):
             datapipe = shuffled(datapipe, bucket * bucket_num, bucket * bucket_num)
         if sort_key is None:
             return Batcher(datapipe, batch_size, drop_last)
-        ordered = FlatMapper(Batcher(datapipe, bucket), sort_key)
+        ordered = _SortedBuckets(Batcher(datapipe, bucket), sort_key)
         return shuffled(Batcher(ordered, batch_size, drop_last), bucket_num, bucket)
 
 
@@ -152,7 +176,8 @@ class MaxTokenBucketizer(Operator):
     """Batch the shortest of `buffer_size` items, up to `max_token_count` tokens in a batch.
 
     Items shorter than `min_len` or longer than `max_len` (by default `max_token_count`) are left
-    out. With `include_padding`, each item counts as long as the longest of its batch.
+    out. With `include_padding`, each item counts as long as the longest of its batch. Items that
+    are dicts need a `len_fn`.
     """
 
     _holds_items = _makes_batches = True
@@ -192,11 +217,21 @@ class MaxTokenBucketizer(Operator):
         return True
 
     def _sized(self, entries: Any, run: Run) -> Iterator[_Sized]:
-        for length, position, item in keyed(self, self.len_fn, entries, run):
-            if self.min_len <= length <= self.max_len:
-                entry = _Sized(length)
-                entry.position, entry.item = position, item
-                yield entry
+        entries = iter(entries)
+        for part in map(self._checked, islice(entries, 1)), entries:
+            for length, position, item in keyed(self, self.len_fn, part, run):
+                if self.min_len <= length <= self.max_len:
+                    entry = _Sized(length)
+                    entry.position, entry.item = position, item
+                    yield entry
+
+    def _checked(self, entry: tuple[int, Any]) -> tuple[int, Any]:
+        if self.len_fn is len and isinstance(entry[1], Mapping):
+            raise TypeError(
+                f"max_token_bucketize would count the keys of each row ({listed(entry[1])}), not "
+                'its tokens.\nSay what to count, as in len_fn=lambda row: len(row["tokens"]).'
+            )
+        return entry
 
     def _stream(self, at: Progress, run: Run, *inputs: Iterator[Any]) -> Iterator[Any]:
         ledger, every = Ledger(at), max(_DRAIN_EVERY, 100 * self.buffer_size)

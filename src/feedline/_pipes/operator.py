@@ -195,6 +195,13 @@ class Operator(Pipe[Any]):
         return True
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(index, slice):
+            raise TypeError("A pipe cannot be sliced. Take its first n items with .header(n).")
+        if isinstance(index, str):
+            raise TypeError(
+                f"A pipe is indexed by position, not by {index!r}. "
+                f"Take a column with .map(lambda row: row[{index!r}])."
+            )
         pipe, run = self._as_prepared(), Run(Terms())
         if not pipe._indexed:
             raise NotImplementedError(f"{self._label} is a stream, so it cannot be indexed.")

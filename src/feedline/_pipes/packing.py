@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline._pipes.base import functional_datapipe
+from feedline._pipes.columns import name_columns
 from feedline._pipes.cursor import Cursor, Progress, State
 from feedline._pipes.file_base import Converting
 from feedline._pipes.graph import rebuilt
@@ -107,7 +108,11 @@ class _Documents(Converting):
         return "tokens for pack"
 
     def _convert(self, item: Any) -> bytes:
-        tokens = item if self._column is None else item[self._column]
+        try:
+            tokens = item if self._column is None else item[self._column]
+        except (LookupError, TypeError) as error:
+            name_columns(error, item, self._column)
+            raise
         try:
             if isinstance(tokens, (list, tuple)):
                 return array("q", tokens).tobytes() + self._end

@@ -60,6 +60,11 @@ def finished(graph: Operator, wishes: Wishes) -> Operator:
     elif fn is not identity:
         graph = Collator(graph, collate_fn=fn)
         graph.fn = Collation() if is_default_collate(fn) else fn
+        if wishes.batch_size is not None and top._batched and graph.fn is not fn:
+            graph.fn.cure = (
+                f"The pipe already makes batches, and batch_size={wishes.batch_size} batches those "
+                "again. Leave batch_size out of the DataLoader."
+            )
     if graph is not top:
         graph._number = _ADDED + 1
     return graph
