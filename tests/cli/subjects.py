@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.utils.data as data
 
 import feedline as fl
+from feedline import dataloader2
 
 COUNT = 61
 text = "no data"
@@ -149,3 +150,17 @@ class Broken(Augmented):
 class FailsOnOneRank(ByRank):
     def draw(self):
         return 1 / (int(os.environ["RANK"]) - 1)
+
+
+def served():
+    services = dataloader2.DistributedReadingService(), dataloader2.MultiProcessingReadingService(3)
+    pipe = fl.pipe(range(COUNT)).sharding_filter().map(jitter)
+    return dataloader2.DataLoader2(pipe, None, dataloader2.SequentialReadingService(*services))
+
+
+def served_its_own_way():
+    class Own(dataloader2.ReadingServiceInterface):
+        def initialize(self, datapipe):
+            return datapipe
+
+    return dataloader2.DataLoader2(fl.pipe(range(COUNT)), reading_service=Own())

@@ -86,6 +86,11 @@ def test_explain_prints_the_plan(feedline, name, shown):
     assert status == 0 and shown in output and "worker processes" in output
 
 
+def test_explain_shows_the_stages_and_workers_of_a_dataloader2(feedline):
+    status, output = feedline("explain", "served")
+    assert status == 0 and "3 workers" in output and "map(jitter)" in output
+
+
 def test_profile_recommends_workers_for_slow_samples(feedline, tmp_path):
     trace = tmp_path / "trace.json"
     status, output = feedline(
@@ -110,6 +115,9 @@ def test_profile_compares_with_torchs_loader(feedline):
         ("check", "pading", "has no pading. It has: padded, "),
         ("explain", "text", "gives a str, not a dataset"),
         ("explain", "jitter", "cannot be called without arguments"),
+        ("explain", "served_its_own_way", "Only Own knows"),
+        ("profile", "served", "Only explain takes a DataLoader2"),
+        ("check", "served", "Only explain takes a DataLoader2"),
         ("profile", "empty", "nothing to time"),
         ("check", "empty", "nothing to check"),
         ("check", "Broken", "[bold]no disk[/bold]"),

@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _explain(options: argparse.Namespace, console: Console) -> int:
-    target = Target(options.target, options.batch_size)
+    target = Target(options.target, options.batch_size, runs=False)
     workers = 2 if options.workers is None and not target.is_loader else options.workers
     if target.is_foreign:
         console.print("This loader is not feedline's. With feedline.DataLoader it would run so:")

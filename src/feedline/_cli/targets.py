@@ -18,6 +18,9 @@ from feedline._loader.loader import DataLoader
 from feedline._pipes.base import Pipe
 from feedline._pipes.graph import prepare
 from feedline._pipes.sources import pipe
+from feedline.dataloader2 import DataLoader2, DistributedReadingService, SequentialReadingService
+from feedline.dataloader2._reader import Reader, reader_of
+from feedline.dataloader2._services import Stock
 
 
 class TargetError(Exception):
@@ -74,7 +77,7 @@ def _found(text: str) -> Any:
 
 
 def _is_source(value: Any) -> bool:
-    return isinstance(value, data.Dataset | data.DataLoader | Pipe)
+    return isinstance(value, data.Dataset | data.DataLoader | DataLoader2 | Pipe)
 
 
 def _called(value: Any, name: str) -> Any:
@@ -89,11 +92,38 @@ def _called(value: Any, name: str) -> Any:
     return pipe(value) if inspect.isgeneratorfunction(value) else value()
 
 
+_NAME_ITS_PIPE = "Name the pipe that it reads instead."
+
+
+def _loader_within(loader: DataLoader2[Any]) -> DataLoader[Any]:
+    """The loader that the reading services would run on one rank."""
+    if loader.datapipe is None:
+        raise TargetError("This DataLoader2 has no datapipe.")
+    reader, services = Reader(loader.datapipe), [loader.reading_service]
+    while services:
+        service = services.pop(0)
+        if isinstance(service, SequentialReadingService):
+            services[:0] = service.reading_services
+        elif service is not None and not isinstance(service, Stock):
+            name = type(service).__name__
+            raise TargetError(f"Only {name} knows how this DataLoader2 runs. {_NAME_ITS_PIPE}")
+        elif service is not None and not isinstance(service, DistributedReadingService):
+            reader = reader_of(reader, **service._options())
+    return reader._new_loader()
+
+
 class Target:
     """A dataset or pipe, and the options of its loader if it came in one."""
 
-    def __init__(self, text: str, batch_size: int | None, usual_size: int = 32) -> None:
-        self.original = value = _found(text)
+    def __init__(
+        self, text: str, batch_size: int | None, usual_size: int = 32, runs: bool = True
+    ) -> None:
+        value = _found(text)
+        if isinstance(value, DataLoader2):
+            if runs:
+                raise TargetError(f"Only explain takes a DataLoader2. {_NAME_ITS_PIPE}")
+            value = _loader_within(value)
+        self.original = value
         self.is_loader = isinstance(value, data.DataLoader)
         self.is_foreign = self.is_loader and not isinstance(value, DataLoader)
         self.options: dict[str, Any] = {}
