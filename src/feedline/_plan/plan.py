@@ -13,7 +13,7 @@ from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Share
 from feedline._pipes.sharding import Split
-from feedline._pipes.sources import Sequence, Stream
+from feedline._pipes.sources import RowSource, Sequence, ShardList, Stream
 from feedline._plan.lanes import Elsewhere, Lanes
 from feedline._plan.stage import Stage
 
@@ -119,6 +119,15 @@ class Plan:
         last = next((n for n in reversed(self.operators) if isinstance(n, Batcher)), None)
         return [
             text for node in self.operators if (text := _described(node, sized=node is not last))
+        ]
+
+    @cached_property
+    def files(self) -> list[str]:
+        """A digest of each reader's files. Not in `fingerprint`, as ranks may bring their own."""
+        return [
+            (node.rows if isinstance(node, RowSource) else node.shards).digest
+            for node in self.operators
+            if isinstance(node, RowSource | ShardList)
         ]
 
     def claim(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,19 @@ if TYPE_CHECKING:
 Indices = NDArray[np.int64]
 
 
-class Rows(ABC):
+class Digested:
+    """What both kinds have in common."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells these files, in this order, from others. A saved position holds only for them."""
+        return self._digest()
+
+    def _digest(self) -> str:
+        return ""
+
+
+class Rows(Digested, ABC):
     """Rows that can be read in any order."""
 
     #: Whether `table` is worth calling.
@@ -57,7 +70,7 @@ class Rows(ABC):
         return None
 
 
-class Shards(ABC):
+class Shards(Digested, ABC):
     """Files that can only be read from their start."""
 
     @abstractmethod

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from feedline._sources import blocks
 from feedline._sources.base import Indices, Rows, Shards
+from feedline._sources.digest import digest_of
 from feedline._sources.file import File
 from feedline._sources.line_index import LineIndex
 from feedline._sources.line_stores import LocalStore, RemoteStore
@@ -65,6 +66,9 @@ class LineRows(Rows):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def _digest(self) -> str:
+        return digest_of(self._files, self._starts)
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
         if not len(indices):
@@ -152,6 +156,9 @@ class LineShards(Shards):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def _digest(self) -> str:
+        return digest_of(self._files)
 
     def read(self, shard: int) -> Iterator[dict[str, Any] | Exception]:
         file, left = self._files[shard], self._limits[shard]

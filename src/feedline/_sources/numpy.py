@@ -11,6 +11,7 @@ import pyarrow as pa
 from feedline._sources import blocks
 from feedline._sources.base import Indices, Rows, Shards
 from feedline._sources.columns import as_rows
+from feedline._sources.digest import digest_of
 from feedline._sources.file import File
 from feedline._sources.mapping import Mappings
 from feedline._sources.numpy_headers import (
@@ -55,6 +56,9 @@ class _Arrays(Rows):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def _digest(self) -> str:
+        return digest_of(_files(self._parts), self._starts)
 
     def locate(self, index: int) -> str:
         number = int(part_of(self._starts, np.array(index)))
@@ -156,6 +160,9 @@ class NumpyShards(Shards):
     def __len__(self) -> int:
         return len(self._parts)
 
+    def _digest(self) -> str:
+        return digest_of(_files(self._parts), list(map(_length, self._parts)))
+
     def read(self, shard: int) -> Iterator[dict[str, Any]]:
         part = self._parts[shard]
         with ExitStack() as stack:
@@ -178,6 +185,10 @@ class NumpyShards(Shards):
 
     def locate(self, shard: int) -> str:
         return url_of(self._parts[shard])
+
+
+def _files(parts: list[Part]) -> list[File]:
+    return [part[name].file for part in parts for name in sorted(part)]
 
 
 def _length(part: Part) -> int:

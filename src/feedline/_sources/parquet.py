@@ -16,6 +16,7 @@ from feedline._sources import blocks
 from feedline._sources.ahead import map_ahead
 from feedline._sources.base import Indices, Rows
 from feedline._sources.columns import table_rows
+from feedline._sources.digest import digest_of
 from feedline._sources.file import File
 from feedline._sources.parquet_footers import Layout, open_parquet, read_layout
 from feedline._sources.per_process import PerProcess
@@ -57,6 +58,9 @@ class ParquetRows(Rows):
 
     def __len__(self) -> int:
         return int(self._group_starts[-1])
+
+    def _digest(self) -> str:
+        return digest_of(self._files, np.bincount(self._groups[:, 0], self._groups[:, 2]))
 
     def read(self, indices: Indices) -> list[dict[str, Any]]:
         return table_rows(self._blocks.take(indices)) if len(indices) else []

@@ -67,6 +67,10 @@ class Files(Sequence[File]):
     def __repr__(self) -> str:
         return f"Files({len(self):,}, first={self[0].url!r})" if self else "Files(0)"
 
+    def urls(self) -> Iterator[str]:
+        """Each path or URL as it was given, credentials included, without making its `File`."""
+        return (entry if type(entry) is str else entry[0] for entry in self._entries)
+
     @property
     def all_local(self) -> bool:
         """Whether every file is on this machine."""

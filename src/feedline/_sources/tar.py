@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._sources.base import Indices, Rows, Shards
+from feedline._sources.digest import digest_of
 from feedline._sources.index import Progress, cached_index, map_file, progress_bar
 from feedline._sources.storage import File, Files, Paths, find_files
 from feedline._sources.tar_members import Member, members
@@ -50,6 +51,9 @@ class TarShards(Shards):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def _digest(self) -> str:
+        return digest_of(self._files)
 
     def locate(self, shard: int) -> str:
         return self._files[shard].url
@@ -129,6 +133,9 @@ class TarRows(Rows):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def _digest(self) -> str:
+        return digest_of(self._files, self._starts)
 
     def locate(self, index: int) -> str:
         shard = int(self._starts.searchsorted(index, "right")) - 1

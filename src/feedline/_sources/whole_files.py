@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline._sources.ahead import map_ahead
 from feedline._sources.base import Indices, Rows
+from feedline._sources.digest import digest_of
 from feedline._sources.remote import Remote
 from feedline._sources.storage import File, Files, Finder, Paths, as_patterns, is_litter, remote_for
 from feedline._sources.urls import is_url, readable, redact, split_tail
@@ -29,6 +30,9 @@ class FileRows(Rows):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def _digest(self) -> str:
+        return digest_of(self._files)
 
     def read(self, indices: Indices) -> Iterator[dict[str, Any]]:
         in_turn = self._files.all_local or len(indices) == 1
