@@ -58,4 +58,5 @@ $(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.
 $(VENV)/.torchdata09: | $(VENV)/.pip
 	$(INSTALL) --upgrade --no-deps --only-binary :all: --python-version 3.11 \
 		--target $(VENV)/torchdata09 torchdata==0.9.0
+	rm -f $(VENV)/torchdata09/torchdata/*.so
 	@touch $@

@@ -45,9 +45,8 @@ def signature(value: object) -> str:
     except ValueError:
         return ""
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    return re.sub(
-        r"<(?:function|class) '?(?:[\w.]+\.)?(\w+)[^>]*>", r"\1", str(inspect.Signature(bare))
-    )
+    named = r"<(?:function|class|built-in method) '?(?:[\w.]+\.)?(\w+)[^>]*>"
+    return re.sub(named, r"\1", str(inspect.Signature(bare)))
 
 
 def members(cls: type, name: str) -> list[str]:

@@ -28,7 +28,8 @@ def in_step(loader, steps=None):
 
 
 def lopsided():
-    return fl.pipe(range(60)).filter(lambda x: x % dist.get_world_size() == 0 or x % 7 == 0)
+    ranks = dist.get_world_size()
+    return fl.pipe(range(60)).filter(lambda x: x % ranks == 0 or x % 7 == 0)
 
 
 def uneven_filter():

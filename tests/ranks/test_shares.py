@@ -60,6 +60,15 @@ def test_drop_last_drops_and_allow_does_neither(kind):
     assert sorted(flat(allowed)) == list(range(23))
 
 
+def test_valid_knows_a_converted_batch_and_one_that_was_read_ahead_of():
+    loader = fl.DataLoader(range(7), batch_size=2, shard=(1, 2))
+    assert [fl.valid({"x": batch.float()}) for batch in loader] == [2, 1]
+    batches = iter(loader)
+    first, last = next(batches), next(batches)
+    assert (fl.valid(first), fl.valid(last)) == (2, 1)
+    assert [fl.valid(batch.float()) for batch in fl.DataLoader(range(4), 2)] == [2, 2]
+
+
 def test_valid_takes_a_batch_or_its_tensors():
     loader = fl.DataLoader(Calls(3, lambda i: {"x": torch.ones(5), "y": i}), 2, shard=(1, 2))
     (batch,) = loader

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from archives import tar_bytes
+from archives import tar_bytes, write
 
 import feedline as fl
+from feedline._pipes.run import Share
 
 FILES, ROWS = 8, 40
 
@@ -98,3 +99,58 @@ def test_a_failure_ahead_waits_for_its_own_rows(web):
     with pytest.raises(FileNotFoundError, match=r"5\.txt"):
         found.extend(int(row["text"]) for row in rows)
     assert found == list(range(5 * ROWS))
+
+
+def state_after_a_batch(rows):
+    loader = fl.DataLoader(rows.shuffle(buffer_size=9).batch(7), seed=0)
+    batches = iter(loader)
+    next(batches)
+    return loader.state_dict(), batches
+
+
+def resumed(rows, state):
+    loader = fl.DataLoader(rows.shuffle(buffer_size=9).batch(7), seed=0)
+    loader.load_state_dict(state)
+    return loader
+
+
+@pytest.mark.parametrize("suffix", KINDS)
+def test_a_state_follows_its_files_but_not_another_order(web, tmp_path, suffix):
+    reader, column, _ = KINDS[suffix]
+    web.objects = objects(suffix)
+    state, rest = state_after_a_batch(reader(write(tmp_path / "old", web.objects)))
+    paths = [write(tmp_path / "new", web.objects) / name for name in web.objects]
+    places = [paths]
+    if suffix != "tar":  # It is indexed only while it is local.
+        places.append([f"{web.url}/{name}?signature=secret" for name in web.objects])
+    expected = sorted(row[column] for batch in rest for row in batch)
+    for place in places:
+        same, backwards = reader(place), reader(place[::-1])
+        web.requests.clear()
+        with pytest.raises(ValueError, match="the files or their order differ"):
+            resumed(backwards, state)
+        loader = resumed(same, state)
+        assert not web.requests
+        assert sorted(row[column] for batch in loader for row in batch) == expected
+
+
+@pytest.mark.parametrize("reader", [fl.read_files, fl.read_images, fl.read_text])
+def test_folders_tell_files_of_one_name_apart(tmp_path, reader):
+    files = {"cat/0.png": b"a", "dog/0.png": b"b"}
+    old, new = ([write(tmp_path / top, files) / name for name in files] for top in "ab")
+    state, _ = state_after_a_batch(reader(old))
+    resumed(reader(new), state)
+    with pytest.raises(ValueError, match="their order differ"):
+        resumed(reader(new[::-1]), state)
+
+
+def test_ranks_that_bring_their_own_files_merge_their_states(tmp_path, monkeypatch):
+    paths = sorted(write(tmp_path, objects("tar.gz")).glob("d/*"))
+
+    def files_of(rank):
+        monkeypatch.setattr("feedline._loader.state.world", lambda: Share(rank, 2))
+        return fl.read_tar(paths[rank::2])
+
+    merged = fl.merge_states([state_after_a_batch(files_of(rank))[0] for rank in range(2)])
+    for rank in range(2):
+        assert sum(map(len, resumed(files_of(rank), merged))) == FILES * ROWS // 2 - 7

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-VOTE_SECONDS = 1800.0
+from feedline._engine.notices import announce
+
+STALL_SECONDS, VOTE_SECONDS = 60.0, 1800.0
 _HAS_BATCH = 2**32
 
 _passes: Counter[str] = Counter()
@@ -94,7 +96,14 @@ class Ballot:
             return voted == self._size or (have < voted if needs_all else have > 0)
 
         key = f"{self._name}/{self._round - 1}"
-        if not poll(settled, self._timeout):
+        patience = min(STALL_SECONDS, self._timeout)
+        if not (done := poll(settled, patience)) and patience < self._timeout:
+            announce(
+                "log",
+                f"Only {tally[1]} of {self._size} ranks have reached this step of the loader after "
+                f"{patience:.0f} s. If one rank reads it alone, pass shard=False.",
+            )
+        if not (done or poll(settled, self._timeout - patience)):
             raise PrefetchTimeoutError(
                 f"Only {tally[1]} of {self._size} ranks reached this step of the loader in "
                 f'{self._timeout:g} s. Every rank has to iterate it, or pass uneven="allow".'

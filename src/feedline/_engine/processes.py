@@ -52,6 +52,8 @@ class ProcessCrew(Crew):
         if not (missing := [number for number in workers if number not in self._members]):
             return
         method = self._context.get_start_method()
+        if method == "forkserver":
+            _preload()
         with ExitStack() as stack:
             setup: Any = self.setup
             if method == "fork":
@@ -165,6 +167,15 @@ class ProcessCrew(Crew):
         self._jobs.clear()
         self._selector = Selector()
         _dismiss(self._members, os.getpid())
+
+
+def _preload() -> None:
+    """Have the fork server import torch once, or each worker of each pass would take seconds."""
+    from multiprocessing import forkserver
+
+    modules = getattr(getattr(forkserver, "_forkserver", None), "_preload_modules", ["__main__"])
+    if (ours := "feedline._engine.fork_server") not in modules:
+        forkserver.set_forkserver_preload([*modules, ours])
 
 
 def _dismiss(members: dict[int, _Member], owner: int) -> list[int]:

@@ -21,7 +21,7 @@ import torch
 
 from feedline._collate import LARGE
 from feedline._engine import pickling
-from feedline._engine.slabs import CAN_SHARE, mapped
+from feedline._engine.slabs import CAN_SHARE, mapped, memory_file
 from feedline._random.owned import attributes
 
 
@@ -93,7 +93,7 @@ class Shipment:
 
     def __init__(self, value: Any) -> None:
         self._value = value
-        self._file = open(os.memfd_create("feedline"), "r+b") if CAN_SHARE else None  # noqa: SIM115
+        self._file = open(memory_file(), "r+b") if CAN_SHARE else None  # noqa: SIM115
         #: By address and size. Holding each buffer keeps its address from being reused.
         self._written: dict[tuple[int, int], tuple[int, object]] = {}
 

@@ -6,8 +6,10 @@ built in slabs that are used again once nothing refers to them.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,7 +22,9 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-CAN_SHARE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# conda's Python is built without `os.memfd_create`, so this asks the C library.
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+CAN_SHARE = hasattr(_libc, "memfd_create") and os.path.isdir("/proc/self/fd")
 _SPARE_SLABS, _SPARE_BYTES = 4, 64 * 2**20
 _KEPT_SLABS, _KEPT_BYTES, _MOST_SLABS = 16, 256 * 2**20, 256
 
@@ -34,6 +38,15 @@ def _count_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_count_fork)
+
+
+def memory_file(name: bytes = b"feedline") -> int:
+    """The descriptor of a new file in anonymous memory. It needs `CAN_SHARE`."""
+    assert _libc is not None
+    close_on_exec = 1
+    if (fd := _libc.memfd_create(name, close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)
 
 
 def mapped(fd: int, size: int, shared: bool = True) -> memoryview:
@@ -117,7 +130,7 @@ class Pool:
         if self._share is None:
             memory = np.empty(size, np.uint8).data
         else:
-            fd = os.memfd_create("feedline")
+            fd = memory_file()
             try:
                 os.ftruncate(fd, size)
                 memory = mapped(fd, size)

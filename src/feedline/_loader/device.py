@@ -74,6 +74,8 @@ class _Pinner(Carrier):
             return value
         plain = is_plain_tensor(value)
         self._bytes += value.nbytes if plain else _WORTH_A_THREAD
+        if plain and 0 in value.stride():  # Torch refuses to pin an expanded tensor.
+            value = value.contiguous()
         if not plain or value.nbytes < LARGE or not _is_flat(value):
             return value.pin_memory()
         # torch's own copy would start a thread on every core, which the workers are using.

@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import IterDataPipe
 
 from feedline._loader.epochs import Epochs
-from feedline._loader.ranks import ranks_of, shared_seed, world
+from feedline._loader.ranks import ranks_of, shared_seed
 from feedline._pipes.reading import Private, is_stateful
+from feedline._pipes.run import world
 from feedline._random import globals as global_generators
 from feedline._random import owned
 from feedline._random.globals import Difference, Globals

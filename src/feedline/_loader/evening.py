@@ -26,7 +26,9 @@ END: Any = object()
 ALL_BUT_ONE = -1
 
 #: The last padded batches, as the objects that they are made of, with their real rows.
-_padded: deque[tuple[list[Any], int]] = deque(maxlen=8)
+_padded: deque[tuple[list[Any], int]] = deque(maxlen=16)
+#: The rows and the real rows of the very last batch that was delivered, if it was padded.
+latest: list[tuple[int, int]] = []
 
 
 def valid(batch: Any) -> int:
@@ -38,7 +40,9 @@ def valid(batch: Any) -> int:
     for known, rows in reversed(_padded):
         if any(part is other for part in parts for other in known):
             return int(rows)
-    return _rows(batch)
+    # Moved to a device or converted, it is made of other objects.
+    count = _rows(batch)
+    return next((real for size, real in latest if size == count), count)
 
 
 def _rows(batch: Any) -> int:
@@ -59,8 +63,14 @@ def _parts(batch: Any) -> list[Any]:
     return parts
 
 
-def mark_padded(batch: Any, real: int) -> None:
-    _padded.append((_parts(batch), max(0, _rows(batch) - 1) if real == ALL_BUT_ONE else real))
+def mark_padded(batch: Any, real: int, before: Any) -> None:
+    """`before` is the batch before it, which a wrapper that reads ahead has yet to pass on."""
+    latest.clear()
+    if before is not END:
+        _padded.append((_parts(before), valid(before)))
+    rows = _rows(batch)
+    latest.append((rows, max(0, rows - 1) if real == ALL_BUT_ONE else real))
+    _padded.append((_parts(batch), latest[0][1]))
 
 
 def forget_padded() -> None:

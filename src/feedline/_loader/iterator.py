@@ -14,7 +14,7 @@ from feedline._engine.slabs import Pool
 from feedline._loader.device import Carrier, Handover
 from feedline._loader.draws import Draws, put_generators, was_restored
 from feedline._loader.epochs import Epochs
-from feedline._loader.evening import END, forget_padded, mark_padded
+from feedline._loader.evening import END, forget_padded, latest, mark_padded
 from feedline._loader.passes import Pass
 from feedline._loader.recipe import Recipe
 from feedline._loader.state import Saved, leftover
@@ -40,6 +40,8 @@ class Batches(Iterator[Any]):
         #: How many more deliveries until the pass counts as an epoch.
         self._tentative = 0
         self._readers, self._early = 1, False
+        #: The last batch of a pass that may pad. See `mark_padded`.
+        self._last: Any = END
         #: What `len(loader)` said of an iterable dataset, which may be wrong.
         self.promised: int | None = None
 
@@ -86,6 +88,7 @@ class Batches(Iterator[Any]):
         self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
         epochs.record, epochs.errors = current.record, current.host.errors
         epochs.base = draws.base if epochs.base is None or not epochs.keeps_base else epochs.base
+        self._may_pad = recipe.wishes.rank is not None and recipe.share.of > 1
         forget_padded()
         self._early = self._may_start_early(plan)
         try:
@@ -192,7 +195,11 @@ class Batches(Iterator[Any]):
             self._finish(current, mark)
             raise StopIteration
         if real is not None:
-            mark_padded(batch, real)
+            mark_padded(batch, real, self._last)
+        elif latest:
+            latest.clear()
+        if self._may_pad:
+            self._last = batch
         self._delivered += 1
         self._epochs.record = current.record
         current.record.marks.append(mark)
@@ -248,7 +255,7 @@ class Batches(Iterator[Any]):
         self._end_pass()
 
     def _end_pass(self) -> None:
-        current, self._pass = self._pass, None
+        current, self._pass, self._last = self._pass, None, END
         handover, self._handover = self._handover, None
         if current is not None:
             (handover or current).close()

@@ -22,12 +22,6 @@ class Ranks(NamedTuple):
     timeout: float = 0
 
 
-def world() -> Share:
-    if dist.is_available() and dist.is_initialized():
-        return Share(dist.get_rank(), dist.get_world_size())
-    return Share()
-
-
 def check_shard(shard: Any) -> None:
     if isinstance(shard, tuple | list):
         numbers = len(shard) == 2 and all(isinstance(number, int) for number in shard)

@@ -11,12 +11,12 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 from feedline._engine.notices import announce
 from feedline._loader.epochs import Epochs
-from feedline._loader.ranks import Ranks, ranks_of, shared_seed, world
+from feedline._loader.ranks import Ranks, ranks_of, shared_seed
 from feedline._pipes.base import Pipe
 from feedline._pipes.fullsync import FullSync
 from feedline._pipes.graph import prepare, walk
 from feedline._pipes.opaque import Opaque
-from feedline._pipes.run import Share
+from feedline._pipes.run import Share, world
 from feedline._pipes.sharding import ShardingFilter, splits
 from feedline._plan.datasets import plan_dataset
 from feedline._plan.host import Settings

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 from feedline._loader.draws import Draws, forecast, take_generators
 from feedline._loader.epochs import Epochs
-from feedline._loader.ranks import world
 from feedline._loader.recipe import Recipe
 from feedline._pipes.cursor import Foreign, Reach, State
-from feedline._pipes.run import Failure, Terms
+from feedline._pipes.run import Failure, Terms, world
 from feedline._plan.lanes import CARRIED
 from feedline._plan.plan import Plan
 from feedline._plan.splice import handed_over
@@ -100,6 +99,8 @@ def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
         "previous": _plain(epochs.previous, extras) if early else None,
         "pass": progress,
     }
+    if plan.files:
+        body["files"] = plan.files
     text = json.dumps(body, separators=(",", ":"))
     return {
         "format": FORMAT,
@@ -211,10 +212,17 @@ def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
     plan = recipe.plan(epochs)
     _check_fingerprint(raw["fingerprint"], plan.fingerprint)
     bodies = {str(key): _parsed(position) for key, position in raw["positions"].items()}
-    if not all(isinstance(body, dict) and body.keys() == _BODY_KEYS for body in bodies.values()):
+    if not all(isinstance(body, dict) and body.keys() >= _BODY_KEYS for body in bodies.values()):
         raise ValueError("The state is damaged: a position lacks some of its fields.")
     key = _key(recipe, plan)
     own = bodies.get(key) or bodies.get(str(recipe.share.part))
+    relevant = [own] if own and raw["ranks"] == recipe.share.of else bodies.values()
+    if any(body.get("files", []) != plan.files for body in relevant):
+        raise ValueError(
+            "The state was saved for other data: the files or their order differ, so resuming "
+            "would lose some samples and repeat others.\n"
+            "Give the reader the same files in the same order. They may be in another folder."
+        )
     body = dict(own or next(iter(bodies.values())))
     if len(body["generators"] or recipe.generators) != len(recipe.generators):
         raise ValueError("The state was saved by a loader with other generators than this one's.")

@@ -10,7 +10,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from feedline._loader.recipe import Recipe
-from feedline._pipes.interpreter import mentions
+from feedline._pipes.foreign import mentions
 from feedline._pipes.opaque import Opaque
 from feedline._plan.datasets import Sampled
 from feedline._plan.plan import Plan

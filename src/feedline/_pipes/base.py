@@ -50,7 +50,10 @@ class _Chainable:
 
     def __getattr__(self, name: str) -> Any:
         if (function := self.functions.get(name)) is None:
-            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+            message = f"'{type(self).__name__}' object has no attribute '{name}'"
+            if name in torch.utils.data.IterDataPipe.functions:
+                message += ". Register it with feedline's functional_datapipe instead of torch's."
+            raise AttributeError(message)
         method = functools.partial(function, self)
         method.__doc__ = function.__doc__
         return method

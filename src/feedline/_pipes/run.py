@@ -10,6 +10,8 @@ from operator import length_hint
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch.distributed as dist
+
 from feedline._errors import annotate
 from feedline._pipes.cursor import Reach
 from feedline._random.seeds import derive
@@ -37,6 +39,13 @@ class Share(NamedTuple):
     def within(self, outer: Share) -> Share:
         """This share of `outer`, numbered as torch numbers the workers of ranks."""
         return Share(self.part * outer.of + outer.part, self.of * outer.of)
+
+
+def world() -> Share:
+    """This process's place among the ranks of `torch.distributed`."""
+    if dist.is_available() and dist.is_initialized():
+        return Share(dist.get_rank(), dist.get_world_size())
+    return Share()
 
 
 class Terms(NamedTuple):

@@ -216,7 +216,10 @@ class _Interleaving(Cursor):
         waiting = deque(islice(upcoming, STREAMS_AHEAD))
         blocks = (noise(seed, at, at + 1024).tolist() for at in count(self._draws, 1024))
         for draw in chain.from_iterable(blocks):
-            while len(files) < _OPEN_FILES and self._opened < total:
+            # The last few join early, or the epoch would end on them alone.
+            while (left := total - self._opened) and (
+                len(files) < _OPEN_FILES or left <= _OPEN_FILES // 2
+            ):
                 files.append([self._opened, 0])
                 readers.append(waiting.popleft())
                 waiting += islice(upcoming, 1)

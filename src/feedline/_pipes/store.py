@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from feedline._engine.pickling import dumps
+from feedline._engine.slabs import CAN_SHARE, memory_file
 from feedline._sources.per_process import PerProcess
 
 #: An item's offset and size, and a checksum that exposes an entry that is torn or another's.
@@ -49,8 +50,8 @@ def free_memory() -> int:
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("feedline-cache")
+    if CAN_SHARE:
+        return memory_file(b"feedline-cache")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

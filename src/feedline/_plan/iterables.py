@@ -17,12 +17,12 @@ from feedline._engine.info import Acting, Info
 from feedline._engine.notices import announce
 from feedline._pipes.batching import Collator
 from feedline._pipes.cursor import Cursor, State
+from feedline._pipes.foreign import check_unmixed, mentions
 from feedline._pipes.graph import inputs_of
-from feedline._pipes.interpreter import mentions
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import name_of
 from feedline._pipes.reading import Private, Reading
-from feedline._pipes.run import Run, Share
+from feedline._pipes.run import Run, Share, world
 from feedline._pipes.sharding import Split
 from feedline._plan.host import Host
 from feedline._plan.lanes import Lanes, Remote
@@ -174,6 +174,8 @@ def splits_by_rank(source: Any, depth: int = 3) -> bool:
 def plan_iterable(dataset: Any, wishes: Wishes, own_share: Share, follows_epochs: bool) -> Plan:
     """`own_share` is the rank that torch's loader would tell the filter of torch's pipe."""
     filtered = has_torch_filter(dataset)
+    if isinstance(dataset, IterDataPipe) and (wishes.workers > 1 or world().of > 1):
+        check_unmixed(dataset)
     samples = Samples(dataset)
     samples._unit, samples.follows_epochs = wishes.batch_size or 1, follows_epochs
     samples.rank = own_share if filtered else Share()

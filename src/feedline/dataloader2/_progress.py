@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from feedline._loader.draws import was_restored
-from feedline._loader.ranks import world
+from feedline._pipes.run import world
 from feedline._random.globals import torch_place
 from feedline._random.seeds import derive, draw_seed
 

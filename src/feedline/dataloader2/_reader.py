@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline._loader.loader import DataLoader
-from feedline._loader.ranks import world
 from feedline._pipes.base import Pipe
 from feedline._pipes.fullsync import FullSync
 from feedline._pipes.mapping import identity
+from feedline._pipes.run import world
 from feedline._random.seeds import derive, draw_seed
 from feedline.dataloader2._graph import output_of, pipes_of, remove_dp, traverse_dps
 from feedline.dataloader2._hooks import Hooks
@@ -59,7 +59,8 @@ class Reader(Pipe[Any]):
     def _new_loader(self) -> DataLoader[Any]:
         options = self.options
         sharded = options.timeout is not None
-        pipe = as_planned(self.datapipe, options.hooks, world().of if sharded else 1)
+        ranks = world().of if sharded else 1
+        pipe = as_planned(self.datapipe, options.hooks, ranks, max(ranks, options.num_workers) > 1)
         loader: DataLoader[Any] = DataLoader(
             pipe if options.timeout is None else FullSync(pipe, options.timeout),
             batch_size=None,

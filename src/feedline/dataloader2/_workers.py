@@ -9,6 +9,7 @@ from typing import Any
 from feedline._pipes.base import Pipe
 from feedline._pipes.counting import Passing
 from feedline._pipes.cursor import Cursor, State
+from feedline._pipes.foreign import check_unmixed
 from feedline._pipes.graph import inputs_of, is_builtin, prepare, walk
 from feedline._pipes.operator import Operator, Stateless
 from feedline._pipes.run import Run, Share, Terms
@@ -32,9 +33,11 @@ from feedline.dataloader2._hooks import Hooks, WorkersPipe
 from feedline.dataloader2._settings import apply_sharding, having
 
 
-def as_planned(datapipe: Any, hooks: Hooks, ranks: int) -> Any:
-    """The pipe to give to the planner."""
+def as_planned(datapipe: Any, hooks: Hooks, ranks: int, shared: bool) -> Any:
+    """The pipe to give to the planner. `shared` says that several workers or ranks read it."""
     if not isinstance(datapipe, Pipe):
+        if shared:
+            check_unmixed(datapipe)
         if any(hooks) or _has_foreign_filter(datapipe):
             return PerWorker(datapipe, hooks, ranks)
         return as_pipe(datapipe)

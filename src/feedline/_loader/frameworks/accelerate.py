@@ -22,9 +22,10 @@ from feedline._loader.evening import _rows, valid
 from feedline._loader.frameworks import skipping
 from feedline._loader.frameworks.splits import may_split, splits_itself
 from feedline._loader.frameworks.stack import called_from
-from feedline._loader.ranks import ranks_of, shared_seed, world
+from feedline._loader.ranks import ranks_of, shared_seed
 from feedline._pipes.base import Pipe
-from feedline._pipes.interpreter import mentions
+from feedline._pipes.foreign import mentions
+from feedline._pipes.run import world
 
 if TYPE_CHECKING:
     from feedline._loader.loader import DataLoader

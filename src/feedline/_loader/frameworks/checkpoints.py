@@ -9,8 +9,8 @@ from typing import Any
 from feedline._engine.agreement import job_store, poll
 from feedline._engine.notices import announce
 from feedline._loader.frameworks.stack import LIGHTNING, called_from
-from feedline._loader.ranks import world
 from feedline._loader.state import merge_states
+from feedline._pipes.run import world
 
 _WAIT_SECONDS = 120.0
 #: How many exchanges stay in the store. One checkpoint makes one for each loader.

@@ -8,8 +8,8 @@ from torch.utils.data import IterableDataset
 
 from feedline._loader.recipe import _is_one_share
 from feedline._pipes.base import Pipe
+from feedline._pipes.foreign import mentions
 from feedline._pipes.graph import inputs_of, prepare, walk
-from feedline._pipes.interpreter import mentions
 from feedline._plan.iterables import has_torch_filter, splits_by_rank
 from feedline._random.owned import attributes
 
