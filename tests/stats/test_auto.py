@@ -155,6 +155,14 @@ def test_workers_wait_until_there_is_enough_work_for_them():
     assert not chooser.inline
 
 
+def test_new_workers_are_not_judged_by_their_cold_start():
+    chooser = Chooser()
+    chooser.begin_inline()
+    for batches in (100, 20, 200, 200):
+        chooser.observe(Reading(batches, 1.0, 1.0, 10.0))
+        assert not chooser.inline
+
+
 def test_a_pipeline_without_users_code_starts_workers_only_for_a_long_pass():
     with fl.DataLoader(range(10**12), 4, num_workers="auto") as loader:
         batches = iter(loader)

@@ -49,12 +49,14 @@ class Chooser:
         #: The latest wait for a batch, by `inline`.
         self._costs: dict[bool, float] = {}
         self._trying = False
+        #: How many stretches new workers may lose while they fill their caches and slabs.
+        self._cold_windows = 0
         #: Seconds until the next trial, and the least such pause, which grows with each trial.
         self._pause = self._patience = 0.0
 
     def begin_inline(self) -> None:
         """Leave the workers unstarted until there is enough work to pay for them."""
-        self.inline, self._pause = True, LONG
+        self.inline, self._pause, self._cold_windows = True, LONG, 3
 
     @property
     def untried(self) -> bool:
@@ -71,15 +73,20 @@ class Chooser:
         """Take in a stretch that ran in one way, and choose the way for the next."""
         cost, other = window.waited / window.batches, self._costs.get(not self.inline, 0.0)
         before, self._costs[self.inline] = self._costs.get(self.inline, cost), cost
-        if self._trying:
+        if self._trying and self._cold_windows and cost > other:
+            self._cold_windows -= 1
+        elif self._trying:
             self._trying, lost = False, cost > 0.95 * other
             # The first workers' figure is from a cold start, so a win over it is checked at once.
             self._pause = max(self._patience, lost * (cost - other) * window.batches / _LOSS_SHARE)
             self._patience = max(4 * self._patience, 2 * window.elapsed)
-            self.inline ^= lost
-            return
+            self.inline, self._cold_windows = self.inline ^ lost, 0
+        else:
+            self._consider(window, min(cost, before), other)  # Noise only ever adds time.
+
+    def _consider(self, window: Reading, steady: float, other: float) -> None:
+        """Start a trial of the other way, if that is due and could gain anything."""
         self._pause -= window.elapsed
-        steady = min(cost, before)  # Noise only ever adds time.
         if self.inline:
             promising = self._pause <= 0 or 0 < 2 * other < steady
         else:
