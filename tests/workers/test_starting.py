@@ -1,6 +1,7 @@
 """Workers start under every method, with anything that a notebook defines."""
 
-import multiprocessing
+import gc
+import multiprocessing.util
 import os
 import subprocess
 import sys
@@ -159,3 +160,19 @@ def test_the_core_budget_follows_quota_affinity_and_local_ranks(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert cores.available_cores() == expected
+
+
+def test_a_worker_never_collects_the_trainers_garbage():
+    class Starting:
+        collects = None
+
+    def note(starting):
+        starting.collects = gc.isenabled()
+
+    starting = Starting()
+    multiprocessing.util.register_after_fork(starting, note)
+    seen = fl.pipe([0]).map(
+        lambda _: (starting.collects, gc.isenabled(), gc.get_freeze_count() > 0)
+    )
+    assert list(fl.DataLoader(seen, None, num_workers=1)) == [[False, True, True]]
+    assert gc.isenabled()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import pickle
@@ -59,6 +60,9 @@ class ProcessCrew(Crew):
             if method == "fork":
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+                if gc.isenabled():  # A child that collected our CUDA garbage would abort.
+                    gc.disable()
+                    stack.callback(gc.enable)
                 source, files = (lambda: setup), open_files()
             else:
                 source, files = Shipment(setup), []  # type: ignore[assignment]

@@ -49,6 +49,7 @@ def main(
 ) -> None:
     global pool
     gc.freeze()  # A collection would write to every inherited object, and so copy its page.
+    gc.enable()
     _die_with_parent(lifeline)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and stops us.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
