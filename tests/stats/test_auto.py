@@ -124,7 +124,7 @@ def test_changing_over_at_any_time_changes_no_batch_and_no_state(monkeypatch, so
                 for batch in loader:
                     steps.append((list(batch), loader.state_dict(), len(loader.errors) > 1))
                     places.add(ledger._pass.inline)
-                    ledger._due = 0
+                    ledger.due = 0
                     ledger._judged -= 10
                     ledger._opening = ledger._opening._replace(batches=-8)
         return steps

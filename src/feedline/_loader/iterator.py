@@ -207,7 +207,11 @@ class Batches(Iterator[Any]):
             self._count(current)
         if self._early and current.host.drained:
             self._start_ahead(current)
-        self._ledger.delivered(batch, began)
+        ledger, now = self._ledger, perf_counter()
+        ledger.stamps.append(began)
+        ledger.stamps.append(now)
+        if now >= ledger.due:
+            ledger.look(batch, began, now)
         return batch
 
     def _follow_late_changes(self) -> None:

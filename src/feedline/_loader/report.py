@@ -68,7 +68,8 @@ class Stats(Tabular):
         self.notes = [] if settings.executor == "thread" else list(_large_lists(recipe, plan))
         self.bottleneck, self.advice = self._verdict(ledger, recipe, plan)
         offset = time.time() - time.perf_counter()
-        self._waits = [(began + offset, ended + offset) for began, ended in ledger.waits]
+        moments = [moment + offset for moment in ledger.waits]
+        self._waits = list(zip(moments[::2], moments[1::2], strict=True))
         self._stints = list(meter.stints)
         self.title = (
             f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} workers: "

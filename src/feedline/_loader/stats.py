@@ -17,7 +17,7 @@ from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
 
 #: Anything dearer than reading the clock is done for one batch in this many seconds.
-_LOOK_SECONDS = 0.002
+_LOOK_SECONDS = 0.005
 
 
 class Ledger:
@@ -29,12 +29,14 @@ class Ledger:
         self.waited = self.first_waits = 0.0
         #: Seconds spent starting and ending passes.
         self.starting = 0.0
-        #: When each of the latest batches was asked for and delivered.
-        self.waits: deque[tuple[float, float]] = deque(maxlen=HISTORY)
+        #: When each of the latest batches was asked for and delivered, in turn.
+        self.waits: deque[float] = deque(maxlen=2 * HISTORY)
+        #: The same for the batches since the last `look`. A call for each would cost more.
+        self.stamps: list[float] = []
         #: The length of finished runs of deliveries, and the start of the current one.
         self._span = 0.0
         self._since: float | None = None
-        self._due = 0.0
+        self.due = 0.0
         self._pass: Pass | None = None
         self._charged = 0.0
         self._stopping: float | None = None
@@ -59,16 +61,17 @@ class Ledger:
             current.relocate(self.inline)  # One that was started early is on the workers.
             self._window = self._window or self._reading()
 
-    def delivered(self, batch: Any, began: float) -> None:
-        now = perf_counter()
-        self.batches += 1
-        self.waited += now - began
-        self.waits.append((began, now))
-        if now >= self._due:
-            self._look(batch, began, now)
+    def _fold(self) -> None:
+        if stamps := self.stamps:
+            self.stamps = []
+            self.batches += len(stamps) // 2
+            self.waited += sum(stamps[1::2]) - sum(stamps[::2])
+            self.waits.extend(stamps)
 
-    def _look(self, batch: Any, began: float, now: float) -> None:
-        self._due = now + _LOOK_SECONDS
+    def look(self, batch: Any, began: float, now: float) -> None:
+        """Count this batch's rows, and judge the pass. To be called once it is `due`."""
+        self._fold()
+        self.due = now + _LOOK_SECONDS
         self._rows = self.rows - self._size
         self._size, self._counted = valid(batch), self.batches
         self._rows += self._size
@@ -105,13 +108,14 @@ class Ledger:
     def ended(self, current: Pass) -> None:
         """A pass has been closed, at its end or before."""
         stopping, self._stopping = self._stopping, None
+        self._fold()
         if current is self._pass:
             self.settle()
             self._skipped += len(current.host.errors)
             self._pass = None
         if self._since is not None:
-            self._span += (stopping or self.waits[-1][1]) - self._since
-        self._since, self._due = None, 0.0
+            self._span += (stopping or self.waits[-1]) - self._since
+        self._since, self.due = None, 0.0
         if stopping is not None:
             self.starting += perf_counter() - stopping
         if self._window is None:
@@ -134,6 +138,7 @@ class Ledger:
 
     def settle(self) -> None:
         """Charge the time inside `next` that no stage has been charged with."""
+        self._fold()
         self.meter.settle()
         if (current := self._pass) is not None:
             charged = self.waited - current.host.accounted
@@ -154,5 +159,5 @@ class Ledger:
     @property
     def elapsed(self) -> float:
         """Seconds inside passes. The time between two passes is no concern of the loader's."""
-        running = 0.0 if self._since is None else self.waits[-1][1] - self._since
+        running = 0.0 if self._since is None else self.waits[-1] - self._since
         return self._span + running + self.starting

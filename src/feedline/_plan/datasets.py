@@ -242,6 +242,7 @@ def plan_dataset(dataset: Any, sampler: Any, batched: bool, wishes: Wishes, init
     stage.stateful = dataset if is_stateful(dataset) else None
     if fetch.gather is not None and not inits and stage.stateful is None:
         stage.stays = "one gather for each column is quicker than a worker"
+        stage.clocked = False
     return Plan(stage, "fixed" if wishes.rank is None else "aligned", True, dataset)
 
 

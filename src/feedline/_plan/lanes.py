@@ -48,6 +48,8 @@ class Elsewhere(Operator):
 
 def untimed(top: Operator) -> str:
     """A name for the built-in steps between stages, which are too quick to time one by one."""
+    if isinstance(top, Stage) and not top.clocked:
+        return top._label
     steps = (n for n in walk(top) if n.inputs and not isinstance(n, Stage | Elsewhere))
     labels = (step._label for step in steps if not (step._indexed or step._user_code))
     return " + ".join(dict.fromkeys(filter(None, labels))) or "passing batches on"

@@ -24,7 +24,7 @@ MAIN, COORDINATOR = "main process", "coordinator"
 HISTORY = 4096
 
 _SECONDS_TO_TIME_A_UNIT, _SECONDS_TO_TIME_AN_ITEM = 8e-6, 1e-6
-_SHARE_SPENT_ON_TIMING = 0.005
+_SHARE_SPENT_ON_TIMING = 0.003
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
@@ -34,7 +34,7 @@ class Clock:
 
     label: str
     total: float = 0.0
-    unreported: float = 0.0
+    reported: float = 0.0
     #: Timing is affordable again once the total has passed this.
     due: float = 0.0
     profile: Counter[str] = field(default_factory=Counter)
@@ -101,12 +101,12 @@ class Meter:
     def settle(self) -> None:
         """Bring `seconds` and `counts` up to date."""
         for clock in self._clocks.values():
-            if not clock.unreported:
+            if not (unreported := clock.total - clock.reported):
                 continue
             profile = clock.profile if (whole := clock.profile.total()) > 0 else {clock.label: 1}
             for label, part in profile.items():
-                self.seconds[label] += clock.unreported * part / (whole or 1)
-            clock.unreported = 0.0
+                self.seconds[label] += unreported * part / (whole or 1)
+            clock.reported = clock.total
         if events := _counters.collect():
             self.counts.update(events)
 

@@ -59,6 +59,8 @@ class Stage(Operator):
     goes_on = reaches = False
     #: Whether it is the last stage, so that it may deliver out of order if the program allows.
     final = False
+    #: False if it is all that a pass does, so that the loader's own clock says everything.
+    clocked = True
     #: A dataset with a `state_dict`.
     stateful: Any = None
 
@@ -148,6 +150,7 @@ def compute(
     allocate = host.place.pool.allocate if stage.collates else None
     careful = trace.witness is not None
     filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags
+    clocked = stage.clocked
     at_once = indexed is not None and stage.fetches_whole_tasks
     whole = None
     for unit in units:
@@ -156,7 +159,7 @@ def compute(
             yield unit, ([], True, Extra([], given))
             continue
         trace.unit = start
-        if whole is None:
+        if whole is None and clocked:
             end = units[-1][1] if at_once else stop  # type: ignore[index]
             affordable = clock.total >= clock.due + clock.price * (end - start - 1)
             trace.seconds = defaultdict(float) if careful or affordable else None
@@ -176,7 +179,7 @@ def compute(
         while not last:
             outputs: list[Any] = []
             error = None
-            began, outer = perf_counter(), use_allocator(allocate)
+            began, outer = clocked and perf_counter(), use_allocator(allocate)
             if seeder:
                 seeder.begin(seed, start, paused)
             try:
@@ -189,10 +192,10 @@ def compute(
                 if seeder:
                     seeder.end(last)
                 use_allocator(outer)
-            spent = perf_counter() - began
-            clock.total += spent
-            clock.unreported += spent
-            host.accounted += spent
+            if clocked:
+                spent = perf_counter() - began
+                clock.total += spent
+                host.accounted += spent
             if trace.seconds:
                 clock.sampled(trace.seconds, trace.timings, stop - start)
                 trace.seconds.clear()
