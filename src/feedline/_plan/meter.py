@@ -72,6 +72,7 @@ class Meter:
         self.lengths: Counter[int] = Counter()
         self.workers: defaultdict[str, Totals] = defaultdict(Totals)
         self.stints: deque[Stint] = deque(maxlen=HISTORY)
+        self._began = perf_counter()
         self._clocks: dict[int, Clock] = {}
         self._used, self._usage_due = (0.0, 0.0, 0) if name == MAIN else thread_usage(), 0.0
         self._memory_due = perf_counter() + _FIRST_MEMORY_SECONDS if alone else float("inf")
@@ -123,7 +124,8 @@ class Meter:
         if (now := perf_counter()) < self._usage_due:
             return None
         before, self._used, memory = self._used, thread_usage(), None
-        self._usage_due = now + _USAGE_SECONDS
+        # A reading costs 0.1 ms, so it gets rarer once the totals can afford to lag.
+        self._usage_due = now + min(max(_USAGE_SECONDS, (now - self._began) / 10), 0.1)
         if now >= self._memory_due:  # The kernel walks the page tables, which takes milliseconds.
             memory = memory_of()
             self._memory_due = now + (time.thread_time() - self._used[0]) / _SHARE_SPENT_ON_TIMING

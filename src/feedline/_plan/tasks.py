@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -225,9 +226,9 @@ class Tasks:
     def _regroup(self, seconds: float) -> None:
         """Group units that each last a worker `seconds`. Slow growth bounds read-ahead."""
         if seconds and (self._adapts or not self._stage.rotates) and self._in_order:
-            best = min(_TASK_SECONDS / seconds, _TASK_BYTES / (self._bytes or 1))
+            best = min(_TASK_SECONDS / seconds, _TASK_BYTES // (self._bytes or 1))
             earned = max(self._delivered, self._earlier) // (4 * self._dial.width)
-            self._group = 1 if self._stage.chunk else max(1, int(min(best, earned)))
+            self._group = 1 if self._stage.chunk else max(1, min(math.ceil(best), earned))
 
     def _absorb(self, task: Task) -> None:
         job = task.job
