@@ -14,6 +14,7 @@ from tokenizers import pre_tokenizers as pre
 from tokenizing import BERT, GPT2, ROBERTA, T5, hard_texts, hub_file, library
 
 from feedline.text import Tokenizer, _encoder, _library
+from feedline.text._byte_bpe import ByteBPE
 
 MODELS = [ROBERTA, GPT2, BERT, T5]
 LLAMA = (
@@ -40,7 +41,13 @@ def library_input(monkeypatch):
     """Every text that reaches the library."""
     seen, encode = [], _library.encode
     monkeypatch.setattr(_library, "encode", lambda b, texts: seen.extend(texts) or encode(b, texts))
-    monkeypatch.setattr(_encoder, "_VERY_FEW_WORDS", 0)  # Those go to the model, unseen.
+    few = ByteBPE.few
+
+    def one(self, word):
+        seen.extend([word] if self._is_plain(word) else [])  # These go straight to the model.
+        return few(self, [word])[0]
+
+    monkeypatch.setattr(ByteBPE, "few", lambda self, words: [one(self, word) for word in words])
     return seen
 
 

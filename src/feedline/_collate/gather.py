@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
-from feedline._collate.leaves import SCALAR_DTYPES, STOCK, default_collate_fn_map, is_stock
+from feedline._collate.leaves import SCALAR_DTYPES, is_stock
 from feedline._collate.memory import (
     INT64,
     LARGE,
@@ -113,7 +113,7 @@ class _Gatherer:
         return _Gatherer, (self.dataset,)
 
     def __call__(self, indices: Array) -> Any:
-        if len(indices) and (default_collate_fn_map == STOCK or is_stock(*_SAMPLE_TYPES)):
+        if len(indices) and is_stock(*_SAMPLE_TYPES):
             try:
                 return self.gather(self.dataset, indices)
             except (_Unfit, IndexError):

@@ -17,7 +17,9 @@ import torch.distributed as dist
 
 from feedline._engine.notices import announce
 
-STALL_SECONDS, VOTE_SECONDS = 60.0, 1800.0
+#: How long a worker or a rank may be awaited before a log line says so.
+STALL_SECONDS = 60.0
+VOTE_SECONDS = 1800.0
 _HAS_BATCH = 2**32
 
 _passes: Counter[str] = Counter()

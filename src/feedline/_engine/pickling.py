@@ -135,7 +135,7 @@ def _known_class(ident: int, name: str, pickled: bytes | None) -> type:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor:
+        if isinstance(value, torch.Tensor):
             return reduce_tensor(value)
         if kind is np.ndarray or kind is np.memmap:
             return reduce_array(value)
@@ -143,8 +143,6 @@ class _Pickler(pickle.Pickler):
             if value.__module__ == __name__ or is_importable(value):
                 return NotImplemented
             return pickle.loads, (cloudpickle.dumps(value),)
-        if isinstance(value, torch.Tensor):
-            return reduce_tensor(value)
         if isinstance(value, type) and value.__module__ != "builtins":
             if value in parent_ids or not is_importable(value):
                 ident = parent_ids.get(value, id(value))

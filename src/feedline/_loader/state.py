@@ -212,7 +212,9 @@ def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
     plan = recipe.plan(epochs)
     _check_fingerprint(raw["fingerprint"], plan.fingerprint)
     bodies = {str(key): _parsed(position) for key, position in raw["positions"].items()}
-    if not all(isinstance(body, dict) and body.keys() >= _BODY_KEYS for body in bodies.values()):
+    if not all(
+        isinstance(body, dict) and body.keys() - {"files"} == _BODY_KEYS for body in bodies.values()
+    ):
         raise ValueError("The state is damaged: a position lacks some of its fields.")
     key = _key(recipe, plan)
     own = bodies.get(key) or bodies.get(str(recipe.share.part))

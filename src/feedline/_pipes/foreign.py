@@ -27,7 +27,7 @@ def foreign_terms(pipe: Pipe[Any]) -> Terms | None:
     dataset = _fetched() if info is None else info.dataset
     if (readers := _readers(dataset, pipe)) is None:
         return None
-    if any(isinstance(one, IterDataPipe) and _is_filter(one) for one in readers):
+    if any(map(is_torch_filter, readers)):
         check_unmixed(dataset)
         return None
     if any(mentions(one, {"get_worker_info"}) for one in readers):  # It splits the pipe itself.
@@ -49,7 +49,7 @@ def foreign_terms(pipe: Pipe[Any]) -> Terms | None:
 def check_unmixed(dataset: Any) -> None:
     """Refuse torch's DataPipes around pipes of ours that they would have to seed or split."""
     theirs = [one for one in _datasets(dataset) if isinstance(one, IterDataPipe)]
-    filtered = any(map(_is_filter, theirs))
+    filtered = any(map(is_torch_filter, theirs))
     for outer in theirs:
         nodes = (node for inner in inputs_of(outer) for node in walk(prepare(inner)))
         needy = (node for node in nodes if scope(node) or (filtered and node._draws))
@@ -59,6 +59,10 @@ def check_unmixed(dataset: Any) -> None:
                 f"whose {step._label} it cannot coordinate, so samples would be repeated and lost. "
                 "Import IterDataPipe and functional_datapipe from feedline instead of torch."
             )
+
+
+def is_torch_filter(pipe: Any) -> bool:
+    return isinstance(pipe, IterDataPipe) and hasattr(type(pipe), "apply_sharding")
 
 
 def mentions(value: object, names: set[str]) -> bool:
@@ -113,7 +117,3 @@ def _datasets(dataset: Any, depth: int = 16) -> Iterator[Any]:
         yield dataset
         for held in inputs_of(dataset, IterableDataset):
             yield from _datasets(held, depth - 1)
-
-
-def _is_filter(pipe: Any) -> bool:
-    return hasattr(type(pipe), "apply_sharding")

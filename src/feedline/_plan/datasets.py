@@ -10,7 +10,6 @@ import numpy as np
 import torch.utils.data
 
 from feedline._collate import Collation, default_convert, gatherer
-from feedline._collate.memory import INT64
 from feedline._pipes.batching import Batcher, collated, is_default_collate
 from feedline._pipes.cursor import Cursor, State
 from feedline._pipes.opaque import Opaque
@@ -206,7 +205,7 @@ class Fetch(Stateless):
 
 def _as_indices(keys: Any) -> Indices | None:
     if type(keys) is np.ndarray:
-        return keys if keys.dtype == INT64 and keys.ndim == 1 else None
+        return keys if keys.dtype == np.int64 and keys.ndim == 1 else None
     plain = type(keys) is list and set(map(type, keys)) == {int}
     return np.array(keys, np.int64) if plain else None
 

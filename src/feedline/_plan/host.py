@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from feedline._engine.agreement import STALL_SECONDS
 from feedline._engine.jobs import Crew, Tell
 from feedline._engine.notices import announce
 from feedline._engine.slabs import Pool
@@ -17,9 +18,6 @@ from feedline._errors import annotate
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Failure, Run, Trace
 from feedline._plan.meter import Meter, charged
-
-#: How long a batch may be awaited before a log line shows where its worker is.
-STALL_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from feedline._engine.info import Acting, Info
 from feedline._engine.notices import announce
 from feedline._pipes.batching import Collator
 from feedline._pipes.cursor import Cursor, State
-from feedline._pipes.foreign import check_unmixed, mentions
+from feedline._pipes.foreign import check_unmixed, is_torch_filter, mentions
 from feedline._pipes.graph import inputs_of
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import name_of
@@ -157,7 +157,7 @@ def has_torch_filter(dataset: Any) -> bool:
     if not isinstance(dataset, IterDataPipe):
         return False
     pipes = graph_settings.get_all_graph_pipes(traverse_dps(dataset))
-    return any(hasattr(type(pipe), "apply_sharding") for pipe in pipes)
+    return any(map(is_torch_filter, pipes))
 
 
 def splits_by_rank(source: Any, depth: int = 3) -> bool:

@@ -159,9 +159,9 @@ def compute(
             yield unit, ([], True, Extra([], given))
             continue
         trace.unit = start
-        if whole is None and clocked:
+        if whole is None:
             end = units[-1][1] if at_once else stop  # type: ignore[index]
-            affordable = clock.total >= clock.due + clock.price * (end - start - 1)
+            affordable = clocked and clock.total >= clock.due + clock.price * (end - start - 1)
             trace.seconds = defaultdict(float) if careful or affordable else None
             if indexed is not None and at_once:
                 whole = _fetched(indexed, start, end, run)
@@ -170,9 +170,7 @@ def compute(
         else:
             items = run.follow(None, given, range(start, stop))  # type: ignore[assignment]
         for operator in fused:
-            items = operator._apply(items, run)  # type: ignore[assignment]
-            if trace.seconds is not None:
-                items = run.timed(operator, items)  # type: ignore[assignment]
+            items = run.timed(operator, operator._apply(items, run))  # type: ignore[assignment]
         if filters or tags or skip:
             items, skip = _finished(items, run, filters, tags, skip), 0  # type: ignore[assignment]
         paused, last = None, False
