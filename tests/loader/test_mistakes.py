@@ -51,3 +51,10 @@ def test_batches_of_one_shape_can_be_batched_again():
 def test_a_pipe_is_indexed_by_position_only(index, cure):
     with pytest.raises(TypeError, match=cure):
         rows[index]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_overflowing_fork_names_its_stage_and_the_cure(workers):
+    first, second = fl.pipe(lambda: iter(range(50))).fork(2, buffer_size=5)
+    with pytest.raises(BufferError, match=r"`fork` overflowed.*raise buffer_size"):
+        list(fl.DataLoader(first.concat(second), None, num_workers=workers))

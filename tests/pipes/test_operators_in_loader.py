@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 from resuming import check_resumes, plain, run_ranks, stored
 
 import feedline as fl
-from feedline.datapipes.iter import Concater, SampleMultiplexer, Sampler
+from feedline.datapipes.iter import Concater, MultiplexerLongest, SampleMultiplexer, Sampler
 from feedline.datapipes.map import SequenceWrapper
 
 # `list` asks for a length, which `header` warns about.
@@ -58,6 +59,10 @@ FIXED = {
     "concat": lambda s: s(3).concat(s(0), indexed(4, 10)),
     "zip": lambda s: s(5).zip(indexed(7)).zip_longest(s(8)),
     "mux": lambda s: s(4).mux(indexed(3, 10)).mux_longest(s(2, 20), s(9, 30)),
+    "demux": lambda s: MultiplexerLongest(*s(14).demux(3, lambda x: size(x) % 3)),
+    "round_robin_demux": lambda s: Concater(*s(11).round_robin_demux(3)),
+    "unzip": lambda s: MultiplexerLongest(*s(6).enumerate(7).unzip(2)),
+    "to_map_datapipe": lambda s: s(5).map(str).enumerate().to_map_datapipe().to_iter_datapipe(),
     "SampleMultiplexer": lambda s: SampleMultiplexer({s(9): 2, s(4, 10): 1, s(3, 20): 1}, 0),
     "groupby": lambda s: s(90).groupby(lambda x: x and 1 + size(x), buffer_size=14, keep_key=True),
     "max_token_bucketize": lambda s: s(90).max_token_bucketize(30, size, 1, buffer_size=7),
@@ -256,3 +261,12 @@ def test_loader_shuffles_groups_rather_than_their_members():
 def test_each_pass_of_a_cycle_draws_anew(concurrency):
     pipe = indexed(5).cycle(3).map(lambda _, rng: rng.random(), rng=True, concurrency=concurrency)
     assert len(set(fl.DataLoader(pipe, batch_size=None))) == 15
+
+
+@either
+def test_pin_memory_resumes(source, monkeypatch):
+    """Only its position is tested here, which needs no GPU."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device", nullcontext)
+    batches = check_resumes(lambda: source(5).batch(2).collate().pin_memory(0, lambda x, _: -x))
+    assert batches == [("int64", rows) for rows in ([0, -1], [-2, -3], [-4])]
