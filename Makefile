@@ -36,8 +36,8 @@ docs: $(VENV)/.test
 	$(BIN)/python tools/reference.py
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "feedline needs Python 3.11 or later. Name one with PYTHON=python3.12." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "feedline needs Python 3.10 or later. Name one with PYTHON=python3.12." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 # pip reads dependency groups from 25.1 on.

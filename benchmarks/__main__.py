@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 from benchmarks import machine, tables
@@ -83,7 +83,7 @@ def main() -> int:
     effort = replace(effort, rounds=options.rounds or effort.rounds, timeout=options.timeout)
 
     os.environ.update(QUIET_PEERS)
-    now = datetime.now(UTC)
+    now = datetime.now(timezone.utc)
     output = options.output or HERE / "results" / f"{now:%Y%m%d-%H%M%S}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
     run = {

@@ -4,7 +4,7 @@ import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -35,7 +35,7 @@ class Job:
         return path
 
 
-class Role(StrEnum):
+class Role(str, Enum):
     OURS = "ours"
     AUTO = "auto"  # feedline with num_workers="auto".
     PEER = "peer"

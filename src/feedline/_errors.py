@@ -1,5 +1,6 @@
 """Adding context to users' exceptions without changing their type."""
 
+import sys
 from contextlib import suppress
 
 
@@ -8,6 +9,10 @@ class _Verbatim(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+class Note(Exception):
+    """The notes of the exception that it is the cause of."""
 
 
 def annotate(error: BaseException, text: str) -> None:
@@ -26,4 +31,14 @@ def annotate(error: BaseException, text: str) -> None:
         if text in str(error):
             return
     error.args = args
-    error.add_note(text)
+    vars(error).setdefault("__notes__", []).append(text)
+    show_notes(error)
+
+
+def show_notes(error: BaseException) -> None:
+    """Python 3.10 prints no notes, but it prints an exception's cause."""
+    if sys.version_info < (3, 11) and (notes := vars(error).get("__notes__")):
+        if not isinstance(note := error.__cause__, Note):
+            note = Note()
+            note.__cause__, error.__cause__ = error.__cause__ or error.__context__, note
+        note.args = ("\n".join(notes),)

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from feedline._errors import annotate
+
 T = TypeVar("T")
 
 # Each item is stored as one of these bytes, followed by its content.
@@ -116,6 +118,6 @@ def _pickled(item: object, position: int) -> bytes:
     try:
         _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
     except Exception as error:
-        error.add_note(f"PackedList pickles its items, and item {position} cannot be pickled.")
+        annotate(error, f"PackedList pickles its items, and item {position} cannot be pickled.")
         raise
     return file.getvalue()

@@ -135,8 +135,13 @@ def test_a_bad_number_is_refused(feedline, capsys, option):
     assert "expected a" in capsys.readouterr().err
 
 
-def test_it_runs_as_a_program_on_a_module_in_the_current_folder():
-    command = [sys.executable, "-P", "-m", "feedline", "check", "subjects:Truncating", "--ranks=1"]
+@pytest.mark.parametrize(
+    "program",
+    [[Path(sys.executable).with_name("feedline")], [sys.executable, "-m", "feedline"]],
+    ids=["script", "module"],
+)
+def test_it_runs_as_a_program_on_a_module_in_the_current_folder(program):
+    command = [*program, "check", "subjects:Truncating", "--ranks=1"]
     done = subprocess.run(command, cwd=SUBJECTS.parent, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
     assert faults(done.stdout) == ["samples on 2 workers", "samples on 3 workers"]

@@ -243,4 +243,4 @@ def test_a_handlers_own_error_passes_through_with_the_field(monkeypatch):
     monkeypatch.setitem(torch_map, Row, fail)
     with pytest.raises(ZeroDivisionError) as caught:
         default_collate([{"a": Row()}])
-    assert '"a"' in caught.value.__notes__[0]
+    assert '"a"' in str(caught.value)

@@ -3,10 +3,10 @@
 import os
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomli
 
 import feedline as fl
 
@@ -36,7 +36,7 @@ def test_the_package_is_pure_python_and_caps_no_torch():
     for path in files:
         text = path.read_text()
         assert not [name for name in ("cpp_extension", "load_library", "libtorch") if name in text]
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    settings = tomli.loads((ROOT / "pyproject.toml").read_text())
     assert not [need for need in settings["build-system"]["requires"] if "torch" in need]
     (need,) = (need for need in settings["project"]["dependencies"] if need.startswith("torch"))
     assert need.removeprefix("torch>=").replace(".", "").isdigit()

@@ -1,6 +1,8 @@
 """Failing samples are named, or skipped when that is asked for."""
 
+import subprocess
 import threading
+import traceback
 
 import pytest
 import torch
@@ -46,6 +48,17 @@ def test_an_error_keeps_a_type_that_pickle_cannot_rebuild():
     with pytest.raises(Local, match="code 7: odd") as caught:
         list(fl.DataLoader(Calls(1, fail), num_workers=1))
     assert caught.value.code == 7
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_that_writes_its_own_message_names_the_sample_in_its_traceback(workers):
+    def convert(index):
+        raise subprocess.CalledProcessError(1, "ffmpeg")
+
+    with pytest.raises(subprocess.CalledProcessError, match="ffmpeg") as caught:
+        list(fl.DataLoader(Calls(1, convert), num_workers=workers))
+    printed = "".join(traceback.format_exception(caught.value))
+    assert "Raised for sample 0 in read(Calls)" in printed and "in convert" in printed
 
 
 @pytest.mark.parametrize("workers", [0, 2])

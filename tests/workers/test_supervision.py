@@ -311,6 +311,7 @@ def job(stop_at):
         os.killpg(0, signal.SIGINT)
         time.sleep(60)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 for stop_at in ("start", "middle", "end", "break"):
     if not (pid := os.fork()):
         os.setsid()

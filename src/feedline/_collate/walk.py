@@ -30,6 +30,7 @@ from feedline._collate.trees import (
     like_mapping,
     like_sequence,
 )
+from feedline._errors import annotate
 
 _CONTAINERS = frozenset({dict, list, tuple})
 
@@ -55,7 +56,7 @@ class Walk:
                 except Exception as error:
                     if quick is not None and (fault := diagnose(error, batch, path)):
                         raise fault from error
-                    error.add_note(f"Raised while collating {field_name(path)}.")
+                    annotate(error, f"Raised while collating {field_name(path)}.")
                     raise
         if kind is dict or (kind not in _CONTAINERS and isinstance(first, Mapping)):
             return like_mapping(first, self.fields(self._by_key(batch, path), path))

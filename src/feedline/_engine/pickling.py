@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from feedline._collate.memory import NUMPY_DTYPES, TORCH_DTYPES
-from feedline._errors import annotate
+from feedline._errors import Note, annotate, show_notes
 
 _CODES = {dtype: dtype.char for dtype in TORCH_DTYPES}
 #: Below this many bytes, a copy costs less than offering the buffer for shared memory.
@@ -86,7 +86,7 @@ def _reduce_unusual(tensor: torch.Tensor) -> Any:
         return NotImplemented
     if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
         hooks = ("__torch_dispatch__", "__reduce_ex__", "__getstate__")
-        if any(getattr(kind, name) != getattr(torch.Tensor, name) for name in hooks):
+        if any(getattr(kind, name, None) != getattr(torch.Tensor, name, None) for name in hooks):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             plain = tensor.detach().as_subclass(torch.Tensor)
@@ -162,6 +162,7 @@ def _error(kind: type[BaseException], message: str, held: dict[str, Any]) -> Bas
     error = kind.__new__(kind)
     vars(error).update(held)
     error.args = (message,)
+    show_notes(error)
     return error
 
 
@@ -175,7 +176,8 @@ def _travels(value: Any) -> bool:
 
 def _reduce_error(error: BaseException) -> Any:
     """Keep the type even of an exception that its own arguments cannot rebuild."""
-    if _travels(error) and str(pickle.loads(pickle.dumps(error))) == str(error):
+    intact = _travels(error) and str(pickle.loads(pickle.dumps(error))) == str(error)
+    if intact and not isinstance(error.__cause__, Note):
         return NotImplemented
     held = {name: value for name, value in vars(error).items() if _travels(value)}
     return _error, (type(error), str(error), held)

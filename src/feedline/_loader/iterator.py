@@ -7,7 +7,9 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from feedline._engine.notices import announce
 from feedline._engine.slabs import Pool

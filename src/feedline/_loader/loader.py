@@ -6,11 +6,12 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.data as data
 from torch.utils.data.graph_settings import apply_shuffle_settings
+from typing_extensions import Self
 
 from feedline._collate import default_collate, default_convert
 from feedline._engine.cores import available_cores

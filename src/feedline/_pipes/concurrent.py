@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,8 +49,16 @@ def _event_loop(count: int) -> Iterator[Submit]:
     tasks: set[asyncio.Task[None]] = set()
 
     def serve() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(stop.wait())
+        with closing(loop):
+            loop.run_until_complete(until_stopped())
+
+    async def until_stopped() -> None:
+        await stop.wait()
+        left = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in left:
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
+        await loop.shutdown_asyncgens()
 
     async def limited(future: Future[Any], call: Callable[[], Any]) -> None:
         try:

@@ -200,7 +200,7 @@ class InMemoryCacheHolder(_Derived):
             space, first = 0, index
         else:
             digest = hashlib.blake2b(repr(index).encode(), digest_size=4).digest()
-            space, first = 1, int.from_bytes(digest) % _SLOTS
+            space, first = 1, int.from_bytes(digest, "big") % _SLOTS
         for slot in range(first, first + _TRIES):
             if (entry := store.find(space, slot)) is None:
                 item = self.datapipe[index]

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from feedline._pipes.base import functional_datapipe
 from feedline._pipes.cursor import Cursor, Progress, Reach, State, resumed

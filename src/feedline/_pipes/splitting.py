@@ -7,10 +7,11 @@ from bisect import bisect
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from feedline._pipes.base import functional_datapipe
 from feedline._pipes.cursor import Progress, Reach

@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from tarfile import TarFile
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 from zipfile import ZipFile
+
+from typing_extensions import Self
 
 from feedline._sources.urls import redact
 

@@ -1,6 +1,7 @@
 """Finds the records and cells of a CSV file. Quotes count only when they enclose a whole field."""
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,9 @@ import pyarrow.csv
 from feedline._sources.base import Indices
 from feedline._sources.records import BadRecord, decode, joined, newlines
 
-_INSIDE = r'[^"]*+(?:""[^"]*+)*+'
+#: Backtracking changes no match here. It only costs time and memory, which 3.11 can save.
+_ANY = "*+" if sys.version_info >= (3, 11) else "*"
+_INSIDE = rf'[^"]{_ANY}(?:""[^"]{_ANY}){_ANY}'
 _QUOTE = ord('"')
 
 
@@ -165,13 +168,13 @@ class Dialect:
     def _quoted(self) -> re.Pattern[bytes]:
         mark = re.escape(self.delimiter)
         opens = rf'(?:(?<![^{mark}\n]")|(?<={mark} "))' if self.padded else rf'(?<![^{mark}\n]")'
-        return re.compile(rf'"{opens}{_INSIDE}(?:(")(?={mark}|\r*+(?:\n|\Z))|\Z)'.encode())
+        return re.compile(rf'"{opens}{_INSIDE}(?:(")(?={mark}|\r*(?:\n|\Z))|\Z)'.encode())
 
     @cached_property
     def _field(self) -> re.Pattern[str]:
         mark = re.escape(self.delimiter)
-        end = rf"{mark}{' ?' * self.padded}|\r*+(?:\n|\Z)"
-        return re.compile(rf'(?:"({_INSIDE})"|([^{mark}\n]*+))({end})')
+        end = rf"{mark}{' ?' * self.padded}|\r*(?:\n|\Z)"
+        return re.compile(rf'(?:"({_INSIDE})"|([^{mark}\n]*))({end})')
 
     @cached_property
     def _regular(self) -> str:

@@ -89,7 +89,7 @@ def _checked_size(header: bytes) -> int:
     if (total - int(field.strip(b"\0 "), 8)) % _ADLER_MODULUS:
         raise ValueError
     if header[124] == 0x80:
-        return int.from_bytes(header[125:136])
+        return int.from_bytes(header[125:136], "big")
     if (size := int(header[124:136].strip(b"\0 ") or b"0", 8)) < 0:
         raise ValueError
     return size

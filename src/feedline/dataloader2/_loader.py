@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch.utils.data
+from typing_extensions import Self
 
 from feedline._engine.notices import announce
 from feedline._pipes.base import MapDataPipe

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from feedline._errors import annotate
 from feedline.frame import _arrays, _tensors
 from feedline.frame import dtypes as dt
 from feedline.frame._column import (
@@ -60,7 +61,7 @@ def dataframe(
         try:
             values = column(data[name], types.get(name))
         except (TypeError, ValueError) as error:
-            error.add_note(f"This is about column {name!r}.")
+            annotate(error, f"This is about column {name!r}.")
             raise
         frame[name] = values
     return frame

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import pyarrow as pa
+from typing_extensions import Self
 
 __all__ = [
     "Arrow",

@@ -41,7 +41,7 @@ _SPACE_PATTERNS = {
 # All whitespace beyond ASCII in any version of Unicode, as big-endian UTF-8.
 _WIDE_SPACES = [0x85, 0xA0, 0x1680, 0x180E, *range(0x2000, 0x200B)]
 _WIDE_SPACES += [0x2028, 0x2029, 0x202F, 0x205F, 0x3000]
-_WIDE_BYTES = np.array([int.from_bytes(chr(code).encode()) for code in _WIDE_SPACES])
+_WIDE_BYTES = np.array([int.from_bytes(chr(code).encode(), "big") for code in _WIDE_SPACES])
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Boundaries:
         """A pattern whose `findall` gives the words of a text."""
         space = r"\s\u180e"
         word, gap, glue = rf"[^{space}]", rf"[{space}]", rf"(?:[^\S{self.blanks}]|\u180e)"
-        return re.compile(rf"{gap}*+{word}++(?:{glue}{gap}*+{word}*+)*+|{gap}++")
+        return re.compile(rf"{gap}*{word}+(?:{glue}{gap}*{word}*)*|{gap}+")
 
     def starts(self, data: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Mark the bytes of UTF-8 text where a word starts, and one more for the end."""

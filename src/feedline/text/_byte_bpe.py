@@ -8,12 +8,13 @@ import json
 import re
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from feedline.frame import _lists
 from feedline.text import _library, _packed

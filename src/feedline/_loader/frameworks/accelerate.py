@@ -21,7 +21,7 @@ from feedline._engine.notices import announce
 from feedline._loader.evening import _rows, valid
 from feedline._loader.frameworks import skipping
 from feedline._loader.frameworks.splits import may_split, splits_itself
-from feedline._loader.frameworks.stack import called_from
+from feedline._loader.frameworks.stack import called_from, runs
 from feedline._loader.ranks import ranks_of, shared_seed
 from feedline._pipes.base import Pipe
 from feedline._pipes.foreign import mentions
@@ -45,12 +45,11 @@ _OPTIONS = {
 
 
 def answers(loader: DataLoader[Any], name: str, caller: FrameType) -> dict[str, Any]:
-    function = caller.f_code.co_qualname.partition(".<locals>")[0]
-    if function == "Accelerator.prepare_data_loader" and name == "_is_accelerate_prepared":
+    if name == "_is_accelerate_prepared" and runs(caller, "Accelerator.prepare_data_loader"):
         return {name: _keeps(loader, caller.f_locals["self"])}
-    if function == "prepare_data_loader":
+    if runs(caller, "prepare_data_loader"):
         return _as_stock(loader, name)
-    if function == "skip_first_batches":
+    if runs(caller, "skip_first_batches"):
         return skipping.stock_attributes(loader, caller.f_locals.get("num_batches", 0))
     # This makes `save_state` and `load_state` take the loader's position along.
     return {"use_stateful_dataloader": True}

@@ -82,4 +82,4 @@ class BlockCache:
 
 
 def _checksum(block: bytes) -> bytes:
-    return zlib.crc32(block).to_bytes(4)
+    return zlib.crc32(block).to_bytes(4, "big")
