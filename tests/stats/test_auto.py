@@ -11,7 +11,7 @@ import torch
 
 import feedline as fl
 from feedline._loader import loader as loaders
-from feedline._loader import stats as ledgers
+from feedline._loader import referee as referees
 from feedline._loader.tuning import Chooser, Reading
 from feedline._plan import tuning
 from feedline._plan.tuning import Dial
@@ -117,20 +117,22 @@ def test_changing_over_at_any_time_changes_no_batch_and_no_state(monkeypatch, so
     def run(workers):
         torch.manual_seed(0)
         loader = fl.DataLoader(**SOURCES[source](), num_workers=workers, on_error="skip", **options)
-        ledger, steps = loader._ledger, []
+        referee, steps = loader._referee, []
         with loader:
             for epoch in range(3):
-                ledger.chooser.inline = epoch == 1
+                if referee:
+                    referee.chooser.inline = epoch == 1
                 for batch in loader:
                     steps.append((list(batch), loader.state_dict(), len(loader.errors) > 1))
-                    places.add(ledger._pass.inline)
-                    ledger.due = 0
-                    ledger._judged -= 10
-                    ledger._opening = ledger._opening._replace(batches=-8)
+                    if referee:
+                        places.add(loader._ledger._pass.inline)
+                        loader._ledger.due = 0
+                        referee._judged -= 10
+                        referee._opening = referee._opening._replace(batches=-8)
         return steps
 
     choices, places = itertools.cycle([False, True, True, True, False, False]), set()
-    monkeypatch.setattr(ledgers, "SHORT", 100)
+    monkeypatch.setattr(referees, "SHORT", 100)
     monkeypatch.setattr(Chooser, "observe", lambda self, _: setattr(self, "inline", next(choices)))
     monkeypatch.setattr(Dial, "worked", lambda self, *_: setattr(self, "width", self.width % 3 + 1))
     expected = run(2)
@@ -164,7 +166,7 @@ def test_new_workers_are_not_judged_by_their_cold_start():
 
 
 def test_a_pipeline_without_users_code_starts_workers_only_for_a_long_pass():
-    with fl.DataLoader(range(10**12), 4, num_workers="auto") as loader:
+    with fl.DataLoader(list(range(4 * 10**6)), 4, num_workers="auto") as loader:
         batches = iter(loader)
         assert next(batches).tolist() == [0, 1, 2, 3] and not multiprocessing.active_children()
         for number, batch in enumerate(itertools.islice(batches, 10**6), 1):
@@ -208,5 +210,5 @@ class WantsWorker(Noisy):
 )
 def test_a_program_that_relies_on_workers_keeps_them(options):
     loader = fl.DataLoader(num_workers="auto", **options)
-    loader._ledger.chooser.inline = True
+    loader._referee.chooser.inline = True
     assert os.getpid() not in torch.cat(list(loader)).tolist()

@@ -157,4 +157,6 @@ def _field_lengths(batch: Any) -> Iterator[int]:
 
 def count_rows(batch: Any) -> int:
     """The length of the first tensor, array or list of plain values in `batch`, else 1."""
+    if type(batch) is torch.Tensor:
+        return (batch.shape or (1,))[0]
     return next(_field_lengths(batch), 1)

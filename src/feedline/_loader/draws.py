@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterDataPipe
 
+from feedline._lazy import cached_property
 from feedline._loader.epochs import Epochs
 from feedline._loader.ranks import ranks_of, shared_seed
 from feedline._pipes.reading import Private, is_stateful

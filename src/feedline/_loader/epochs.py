@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from feedline._pipes.run import Failure
+from feedline._pipes.sources import CONTAINERS
+from feedline._plan.datasets import DatasetPlanner
 from feedline._random.owned import attributes, code_names
 
 if TYPE_CHECKING:
     from feedline._loader.state import Record, Saved
+
+_WITHOUT_EPOCHS = {type(None), RandomSampler, SequentialSampler, *CONTAINERS}
 
 
 class Told(int):
@@ -65,6 +70,10 @@ def followers_of(samplers: Iterable[Any], readers: Iterable[Any]) -> list[Follow
 
 def _with_set_epoch(value: Any, depth: int = 4) -> Iterator[Any]:
     """The outermost objects that have one, through wrappers such as `Subset` and `BatchSampler`."""
+    if type(value) is BatchSampler:
+        value = value.sampler
+    if type(value) in _WITHOUT_EPOCHS:
+        return
     if hasattr(type(value), "set_epoch"):
         yield value
     elif depth:
@@ -73,8 +82,7 @@ def _with_set_epoch(value: Any, depth: int = 4) -> Iterator[Any]:
         members = members.values() if isinstance(members, dict) else members
         members = members if isinstance(members, list | tuple | type({}.values())) else ()
         for inner in (held.get("dataset"), held.get("sampler"), *members):
-            if inner is not None:
-                yield from _with_set_epoch(inner, depth - 1)
+            yield from _with_set_epoch(inner, depth - 1)
 
 
 @dataclass
@@ -106,6 +114,7 @@ class Epochs:
     record: Record | None = None
     #: See `state.leftover`.
     previous: dict[str, Any] | None = None
+    planner: DatasetPlanner = field(default_factory=DatasetPlanner)
     #: The samples skipped in the last pass.
     errors: dict[Any, Any] = field(default_factory=dict)
 
@@ -129,7 +138,7 @@ class Epochs:
 
     def detached(self) -> Epochs:
         """For a copy of the loader."""
-        return replace(self, record=None)
+        return replace(self, record=None, planner=DatasetPlanner())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "record": None}

@@ -36,7 +36,9 @@ def valid(batch: Any) -> int:
 
     They come first. The rest repeat other samples, so that all ranks take the same steps.
     """
-    parts = _parts(batch) if _padded else []
+    if not _padded:
+        return _rows(batch)
+    parts = _parts(batch)
     for known, rows in reversed(_padded):
         if any(part is other for part in parts for other in known):
             return int(rows)

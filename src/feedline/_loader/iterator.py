@@ -16,9 +16,10 @@ from feedline._engine.slabs import Pool
 from feedline._loader.device import Carrier, Handover
 from feedline._loader.draws import Draws, put_generators, was_restored
 from feedline._loader.epochs import Epochs
-from feedline._loader.evening import END, forget_padded, latest, mark_padded
+from feedline._loader.evening import END, forget_padded, latest, mark_padded, valid
 from feedline._loader.passes import Pass
 from feedline._loader.recipe import Recipe
+from feedline._loader.referee import Referee
 from feedline._loader.state import Saved, leftover
 from feedline._loader.stats import Ledger
 from feedline._plan.host import Place
@@ -30,8 +31,16 @@ from feedline._random.seeds import derive
 class Batches(Iterator[Any]):
     """With persistent workers, the loader keeps it and calls `reset` for each epoch."""
 
-    def __init__(self, epochs: Epochs, ledger: Ledger, pool: Pool, carrier: Carrier | None) -> None:
-        self._epochs, self._ledger, self._pool, self._carrier = epochs, ledger, pool, carrier
+    def __init__(
+        self,
+        epochs: Epochs,
+        ledger: Ledger,
+        referee: Referee | None,
+        pool: Pool,
+        carrier: Carrier | None,
+    ) -> None:
+        self._epochs, self._ledger, self._referee = epochs, ledger, referee
+        self._pool, self._carrier = pool, carrier
         self._handover: Handover | None = None
         self._pid = os.getpid()
         self._crews: Crews | None = None
@@ -63,12 +72,11 @@ class Batches(Iterator[Any]):
     def reset(self, recipe: Recipe, length: Callable[[], int]) -> None:
         """Start a pass."""
         self._end_pass()
-        self.recipe, self._length, began = recipe, length, perf_counter()
+        self.recipe, self._length = recipe, length
         self._start(None)
-        self._ledger.starting += perf_counter() - began
 
     def _start(self, redraws: Any) -> None:
-        epochs, recipe = self._epochs, self.recipe
+        epochs, recipe, began = self._epochs, self.recipe, perf_counter()
         epochs.sync()
         epoch, restored = epochs.upcoming, epochs.restored
         progress, saved = self._restore(restored) if restored else (None, redraws)
@@ -76,15 +84,16 @@ class Batches(Iterator[Any]):
         plan = self._planned(progress and progress["terms"]["readers"])
         plan.claim()
         draws = Draws(recipe, epochs, epoch, saved)
-        self._ledger.choose(recipe, plan)
+        inline = self._referee is not None and self._referee.choose(recipe, plan)
         ahead, self._ahead = self._ahead, None
         if ahead is not None and progress is None and self._is_due(ahead, plan, epoch, draws):
             current = ahead
+            current.relocate(inline)
         else:
             if ahead is not None:
                 ahead.close()
             place = self._place(plan, draws)
-            current = Pass(recipe, plan, place, epoch, draws, progress, self._ledger.inline)
+            current = Pass(recipe, plan, place, epoch, draws, progress, inline)
         self._pass, self._restored = current, restored
         self._handover = Handover(current, self._carrier) if self._carrier else None
         self._tentative, self._delivered = 1 + (recipe.wishes.rank is not None), 0
@@ -94,11 +103,11 @@ class Batches(Iterator[Any]):
         forget_padded()
         self._early = self._may_start_early(plan)
         try:
-            self._ledger.started(current)
             current.prefetch()
         except BaseException:
             self.close()
             raise
+        self._ledger.started(current, began)
 
     def _restore(self, restored: Saved) -> tuple[Any, Any]:
         """The pass to go on with, and the draws to start from."""
@@ -139,7 +148,7 @@ class Batches(Iterator[Any]):
         base, rank = draws.base or 0, recipe.share.part
         if recipe.wishes.seeded and rank and not recipe.iterable:
             base = derive(base, rank)
-        if self._crews is None and recipe.settings.workers:
+        if self._crews is None and recipe.settings.workers and not plan.stays:
             # The sampler stays here.
             held = [one for one in self._epochs.told() if not one.samples]
             followers = tuple(one.target for one in held)
@@ -178,9 +187,21 @@ class Batches(Iterator[Any]):
         return same and (ahead.terms.epoch, ahead.terms.seed) == (epoch, draws.seed)
 
     def __next__(self) -> Any:
-        began = perf_counter()
         if self._tentative and not self._delivered:
             self._follow_late_changes()
+        began = perf_counter()
+        if (batch := self._deliver()) is END:
+            self._finish(began)
+            raise StopIteration
+        ledger, now = self._ledger, perf_counter()
+        ledger.stamps += began, now
+        if now >= ledger.due:
+            ledger.look(valid(batch), began, now)
+            if self._referee is not None and self._pass is not None:
+                self._referee.look(self._pass, now)
+        return batch
+
+    def _deliver(self) -> Any:
         if (current := self._pass) is None:
             raise StopIteration
         try:
@@ -193,9 +214,9 @@ class Batches(Iterator[Any]):
             self.close()
             raise
         if batch is END:
-            self._ledger.exhausted(began)
-            self._finish(current, mark)
-            raise StopIteration
+            marks = current.record.marks
+            marks.append((*marks[-1][:3], mark[3], True))
+            return END
         if real is not None:
             mark_padded(batch, real, self._last)
         elif latest:
@@ -209,11 +230,6 @@ class Batches(Iterator[Any]):
             self._count(current)
         if self._early and current.host.drained:
             self._start_ahead(current)
-        ledger, now = self._ledger, perf_counter()
-        ledger.stamps.append(began)
-        ledger.stamps.append(now)
-        if now >= ledger.due:
-            ledger.look(batch, began, now)
         return batch
 
     def _follow_late_changes(self) -> None:
@@ -250,24 +266,27 @@ class Batches(Iterator[Any]):
             if self.recipe.iterable and lanes and self.recipe.wishes.lanes_per_rank > 1:
                 epochs.replicate = lanes.count > 1
 
-    def _finish(self, current: Pass, mark: tuple[Any, ...]) -> None:
+    def _finish(self, stopping: float) -> None:
+        current = self._pass
+        assert current is not None
         self._count(current, ended=True)
         self._epochs.record = record = current.record
-        record.marks.append((*record.marks[-1][:3], mark[3], True))
         record.draws.finish()
         self._epochs.previous = leftover(record)
-        if self._early and not self._ledger.inline:
+        if self._early and not (self._referee and self._referee.inline):
             self._start_ahead(current)
-        self._end_pass()
+        self._end_pass(stopping)
 
-    def _end_pass(self) -> None:
+    def _end_pass(self, stopping: float | None = None) -> None:
         current, self._pass, self._last = self._pass, None, END
         handover, self._handover = self._handover, None
         if current is not None:
             (handover or current).close()
             if not self.recipe.persistent:
                 self._dismiss()
-            self._ledger.ended(current)
+            self._ledger.ended(current, stopping)
+            if self._referee is not None:
+                self._referee.ended(whole=stopping is not None)
 
     def _dismiss(self) -> None:
         ahead, crews = self._ahead, self._crews

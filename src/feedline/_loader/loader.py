@@ -25,6 +25,7 @@ from feedline._loader.frameworks import Hosted
 from feedline._loader.iterator import Batches
 from feedline._loader.ranks import check_shard, offer_seed
 from feedline._loader.recipe import Recipe, recipe_of
+from feedline._loader.referee import Referee
 from feedline._loader.report import Stats
 from feedline._loader.stats import Ledger
 from feedline._pipes.base import Pipe
@@ -41,6 +42,10 @@ class _Default(int):
 
 
 _ONE, _TWO = _Default(1), _Default(2)
+#: What a copy of a loader does not take along.
+_RUNNING = {
+    "_ledger", "_referee", "_pool", "_live", "_iterator", "_last_recipe", "_fit", "_prepared"
+}  # fmt: skip
 
 
 class DataLoader(Hosted, data.DataLoader[T_co]):
@@ -72,6 +77,17 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
     _iterator: Batches | None  # type: ignore[assignment]
     _default_prefetch = _TWO
     _said_split = False
+    seed: int | None
+    seeding: str
+    shard: Any
+    uneven: str | None
+    executor: str
+    lanes: int | None
+    replicate: bool | None
+    on_error: str
+    max_errors: int
+    device: torch.device | None
+    output: str
 
     def __init__(
         self,
@@ -148,11 +164,19 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         )
         if collate_fn is None:
             self.collate_fn = default_collate if self._auto_collation else default_convert
-        self.seed = None if seed is None else operator.index(seed)
-        self.seeding, self.shard, self.uneven, self.executor = seeding, shard, uneven, executor
-        self.lanes, self.replicate, self.on_error = lanes, replicate, on_error
-        self.max_errors, self.output = max_errors, output
-        self.device = None if device is None else torch.device(device)
+        vars(self).update(  # torch's `__setattr__` is slow, and guards none of these.
+            seed=None if seed is None else operator.index(seed),
+            seeding=seeding,
+            shard=shard,
+            uneven=uneven,
+            executor=executor,
+            lanes=lanes,
+            replicate=replicate,
+            on_error=on_error,
+            max_errors=max_errors,
+            device=None if device is None else torch.device(device),
+            output=output,
+        )
         readers = [dataset] if graph is None else [c for n in walk(graph) for c in n._user_code]
         followers = followers_of(samplers=[self._index_sampler], readers=readers)
         self._epochs = Epochs(self.seed, persistent_workers, followers)
@@ -164,14 +188,14 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
 
     def _start_afresh(self) -> None:
         self._ledger, self._pool = Ledger(), Pool()
+        self._referee = Referee(self._ledger) if self._auto else None
         self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._iterator = None
         self._promised: int | None = None
         self._last_recipe: Recipe | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_ledger", "_pool", "_live", "_iterator", "_last_recipe", "_fit", "_prepared")
-        return {name: value for name, value in vars(self).items() if name not in running}
+        return {name: value for name, value in vars(self).items() if name not in _RUNNING}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _epochs=state["_epochs"].detached())
@@ -185,7 +209,8 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         recipe = self._last_recipe = self._recipe()
         batches = self._iterator
         if batches is None:
-            batches = Batches(self._epochs, self._ledger, self._pool, carrier_for(self))
+            carrier = carrier_for(self)
+            batches = Batches(self._epochs, self._ledger, self._referee, self._pool, carrier)
             self._live.add(batches)
         batches.reset(recipe, partial(_length, recipe, self._epochs))
         batches.promised = self._promised
@@ -249,7 +274,8 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Throughput, time by stage, memory and the bottleneck, over all passes so far."""
         recipe, record = self._last_recipe or self._recipe(), self._epochs.record
-        return Stats(self._ledger, recipe, record.plan if record else recipe.plan(self._epochs))
+        plan = record.plan if record else recipe.plan(self._epochs)
+        return Stats(self._ledger, recipe, plan, bool(self._referee and self._referee.inline))
 
     def close(self) -> None:
         """Stop all workers now. The loader can be iterated again, and then starts new ones."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 from feedline._engine.notices import announce
+from feedline._lazy import cached_property
 from feedline._loader.epochs import Epochs
 from feedline._loader.ranks import Ranks, ranks_of, shared_seed
 from feedline._pipes.base import Pipe
@@ -18,7 +18,6 @@ from feedline._pipes.graph import prepare, walk
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.run import Share, world
 from feedline._pipes.sharding import ShardingFilter, splits
-from feedline._plan.datasets import plan_dataset
 from feedline._plan.host import Settings
 from feedline._plan.iterables import has_torch_filter, plan_iterable, splits_by_rank
 from feedline._plan.plan import Plan, Wishes
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from feedline._loader.loader import DataLoader
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Recipe:
     dataset: Any
     #: What gives the keys of an indexed dataset, and whether it or the loader batches them.
@@ -53,26 +52,22 @@ class Recipe:
             roots += [] if self.ranks else [self.sampler]
         elif not self.wishes.seeded:
             roots.append(getattr(self.sampler, "generator", None))
-        return owned.find(roots, self.dataset)
+        return owned.find(roots, self.dataset) if roots else []
 
     @property
     def iterable(self) -> bool:
         return self.sampler is None and not isinstance(self.dataset, Pipe)
 
     def plan(self, epochs: Epochs, readers: int | None = None) -> Plan:
-        wishes = replace(
-            self.wishes,
-            readers=readers or self.share.of,
-            kept_lanes=epochs.lanes,
-        )
+        wishes = self.wishes._replace(readers=readers or self.share.of, kept_lanes=epochs.lanes)
         if isinstance(self.dataset, Pipe):
             return plan_pipe(self.dataset, wishes)
         if self.sampler is not None:
             inits = self.settings.worker_init_fn is not None
-            return plan_dataset(self.dataset, self.sampler, self.batched, wishes, inits)
+            return epochs.planner.plan(self.dataset, self.sampler, self.batched, wishes, inits)
         if epochs.replicate is not None and wishes.lanes is None:
-            wishes = replace(wishes, lanes=wishes.lanes_per_rank if epochs.replicate else 1)
-        wishes = replace(wishes, lanes=epochs.lanes or wishes.lanes)
+            wishes = wishes._replace(lanes=wishes.lanes_per_rank if epochs.replicate else 1)
+        wishes = wishes._replace(lanes=epochs.lanes or wishes.lanes)
         follows = any(one.target is self.dataset for one in epochs.told())
         return plan_iterable(self.dataset, wishes, self.share, follows)
 
@@ -85,10 +80,11 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
     size, drop_last = loader.batch_size, loader.drop_last
     if type(sampler) is BatchSampler and loader._auto_collation:
         sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
-    ranks = _ranks(loader, dataset, sampler)
+    piped = isinstance(dataset, Pipe)
+    ranks = _ranks(loader, dataset, sampler) if piped or loader.shard else None
     if ranks is not None and epochs.seed is None:
         epochs.seed = shared_seed(ranks)
-    order = order_of(sampler)
+    order = order_of(sampler) if isinstance(sampler, DistributedSampler) else None
     split = ranks.share if ranks else order and order.share and Share(*order.share)
     workers, context = loader.num_workers, loader.multiprocessing_context
     if workers:
@@ -109,19 +105,22 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
         loader.worker_init_fn if workers or epochs.lanes else None,
         tunes=loader._auto and loader.seeding == "batch" and loader.executor != "ray",
     )
+    drops = drop_last or (piped and _drops_last(dataset))
     wishes = Wishes(
         batch_size=size,
         drop_last=drop_last,
         collate_fn=loader.collate_fn,
         shuffle=loader._shuffle,
         rank=split or None,
-        uneven=loader.uneven or ("drop" if drop_last or _drops_last(dataset) else "pad"),
+        uneven=loader.uneven
+        or ("drop" if drops else "pad"),
         skip=loader.on_error == "skip",
         seeded=epochs.seed is not None,
         workers=workers,
+        auto=settings.tunes,
         coordinates=loader.executor == "process",
         lanes=loader.lanes,
-        lanes_per_rank=1 if loader._auto and isinstance(dataset, Pipe) else max(1, workers),
+        lanes_per_rank=1 if loader._auto and piped else max(1, workers),
         replicate=loader.replicate,
     )
     share = split or _own_share(loader, dataset, sampler)
@@ -131,8 +130,8 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
     )
 
 
-def _drops_last(dataset: Any) -> bool:
-    nodes = walk(prepare(dataset)) if isinstance(dataset, Pipe) else ()
+def _drops_last(pipe: Pipe[Any]) -> bool:
+    nodes = walk(prepare(pipe))
     return any(vars(node).get("drop_last") is True or isinstance(node, FullSync) for node in nodes)
 
 
@@ -149,7 +148,7 @@ def _own_share(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Share:
 
 def _ranks(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Ranks | None:
     shard = loader.shard
-    if shard is False or (shard is None and (world().of == 1 or not isinstance(dataset, Pipe))):
+    if shard is False or (shard is None and world().of == 1):
         return None
     graph = prepare(dataset) if isinstance(dataset, Pipe) else None
     if graph is None:

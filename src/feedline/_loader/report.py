@@ -46,8 +46,8 @@ class Stats(Tabular):
 
     _headings = ("Stage", "Runs in", "Seconds", "ms a batch", "Busy")
 
-    def __init__(self, ledger: Ledger, recipe: Recipe, plan: Plan) -> None:
-        ledger.settle()
+    def __init__(self, ledger: Ledger, recipe: Recipe, plan: Plan, inline: bool) -> None:
+        ledger.settle(plan)
         meter, settings = ledger.meter, recipe.settings
         self.batches, self.seconds = ledger.batches, ledger.elapsed
         seconds = self.seconds or float("inf")
@@ -63,7 +63,7 @@ class Stats(Tabular):
         for label, spent in (pair for place in self._places.values() for pair in place.items()):
             stages[label] += spent
         self.stages = dict(sorted(stages.items(), key=lambda pair: -pair[1]))
-        self.workers = _in_use(ledger, recipe)
+        self.workers = 0 if inline else _in_use(ledger, recipe)
         self.memory = _memory(ledger, recipe)
         self.notes = [] if settings.executor == "thread" else list(_large_lists(recipe, plan))
         self.bottleneck, self.advice = self._verdict(ledger, recipe, plan)
@@ -198,14 +198,14 @@ def _in_use(ledger: Ledger, recipe: Recipe) -> int:
     if not recipe.settings.tunes:
         return most
     latest = deque((s[0] for s in ledger.meter.stints if s[0] != COORDINATOR), maxlen=4 * most)
-    return 0 if ledger.chooser.inline else len(set(latest))
+    return len(set(latest))
 
 
 def _memory(ledger: Ledger, recipe: Recipe) -> dict[str, int]:
     """Workers that have gone, or are out of reach, count as they last reported."""
     memory: dict[str, int | None] = {MAIN: memory_of()}
     memory |= {name: totals.memory for name, totals in ledger.meter.workers.items()}
-    crews = ledger.crews()
+    crews = ledger.crews and ledger.crews()
     for role, crew in crews.started.items() if crews else ():
         for number, pid in enumerate(crew.pids()):
             memory[role if role == COORDINATOR else f"worker {number}"] = memory_of(pid)

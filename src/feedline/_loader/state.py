@@ -23,7 +23,7 @@ FORMAT = 1
 #: The furthest that `state_dict(back=...)` can look.
 MOST_BACK = 16
 
-_KEYS = {"format", "fingerprint", "epoch", "ranks", "positions"}
+_KINDS = {"fingerprint": str, "epoch": int, "ranks": int, "positions": Mapping}
 _BODY_KEYS = {
     "seed",
     "base",
@@ -80,7 +80,7 @@ class Saved:
 def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
     record = epochs.record
     if epochs.restored is not None and (record is None or len(record.marks) - back <= 1):
-        return copy.deepcopy(epochs.restored.raw)
+        return _copied(epochs.restored.raw)
     plan = record.plan if record else recipe.plan(epochs)
     mark = Mark(*record.marks[max(-1 - back, -len(record.marks))]) if record else None
     between = mark is None or mark.over
@@ -174,13 +174,18 @@ def _checked(state: Any) -> dict[str, Any]:
             f"The state has format version {state['format']!r}, but this feedline reads versions "
             f"up to {FORMAT}. It may have been saved by a newer release: upgrade feedline."
         )
-    if missing := _KEYS - state.keys():
+    if missing := _KINDS.keys() - state.keys():
         raise ValueError(f"The state is truncated: it lacks {', '.join(sorted(missing))}.")
-    kinds = {"fingerprint": str, "epoch": int, "ranks": int, "positions": Mapping}
-    for name, kind in kinds.items():
+    for name, kind in _KINDS.items():
         if not isinstance(state[name], kind) or state[name] in ("", {}):
             raise ValueError(f"The state is damaged: its {name} is {state[name]!r}.")
     return dict(state)
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    positions = state["positions"].items()
+    copies = {key: at if type(at) is str else copy.deepcopy(at) for key, at in positions}
+    return {**state, "positions": copies}
 
 
 def _parsed(position: Any) -> Any:
@@ -190,7 +195,7 @@ def _parsed(position: Any) -> Any:
         return Foreign(extras[held[_FOREIGN]]) if _FOREIGN in held else held
 
     try:
-        return json.loads(text, object_hook=restored)
+        return json.loads(text, object_hook=restored if _FOREIGN in text else None)
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"The state is truncated or damaged: {error}.") from None
 
@@ -208,7 +213,7 @@ def _check_fingerprint(saved: str, own: list[str]) -> None:
 
 def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
     """Check a state and work out this rank's position in it, without changing anything."""
-    raw = copy.deepcopy(_checked(state))
+    raw = _copied(_checked(state))
     plan = recipe.plan(epochs)
     _check_fingerprint(raw["fingerprint"], plan.fingerprint)
     bodies = {str(key): _parsed(position) for key, position in raw["positions"].items()}
@@ -317,4 +322,4 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     keys = {key for state in checked for key in state["positions"]}
     if "all" not in keys and (missing := {*map(str, range(merged["ranks"]))} - keys):
         raise ValueError(f"merge_states() lacks the state of rank {', '.join(sorted(missing))}.")
-    return copy.deepcopy(merged)
+    return _copied(merged)

@@ -101,8 +101,8 @@ def may_run_inline(recipe: Recipe, plan: Plan) -> bool:
     settings = recipe.settings
     if not settings.tunes or settings.timeout or settings.worker_init_fn or not settings.in_order:
         return False
-    if all(getattr(node, "stays", "") for node in plan.nodes.values()):
-        return False  # It starts no workers anyway.
+    if plan.stays:
+        return False
     if any(getattr(node, "stateful", None) is not None for node in plan.nodes.values()):
         return False
     # Any other source may count its passes, and a worker's copy would not know of those made here.

@@ -69,8 +69,8 @@ class Batcher(Operator):
         size, length = self.batch_size, self.inputs[0]._count(run)
         starts = positions * size
         rows = (starts[:, None] + np.arange(min(size, length))).ravel()
-        sizes = np.minimum(length - starts, size)
-        return (rows if sizes.sum() == len(rows) else rows[rows < length]), sizes.tolist()
+        sizes = np.minimum(length - starts, size).tolist()
+        return (rows if sum(sizes) == len(rows) else rows[rows < length]), sizes
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
         rows, sizes = self.rows(positions, run)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from feedline._pipes.base import Pipe
@@ -30,14 +30,17 @@ def rebuilt(pipe: Operator, *inputs: Operator, **attributes: Any) -> Operator:
     return twin
 
 
-def walk(pipe: Operator, seen: set[int] | None = None) -> Iterator[Operator]:
+def walk(pipe: Operator) -> list[Operator]:
     """The operators of a prepared graph, each once and after its inputs."""
-    seen = set() if seen is None else seen
-    if id(pipe) not in seen:
-        seen.add(id(pipe))
-        for source in pipe.inputs:
-            yield from walk(source, seen)
-        yield pipe
+    return list(_visit(pipe, {}).values())
+
+
+def _visit(pipe: Operator, found: dict[int, Operator]) -> dict[int, Operator]:
+    for source in pipe.inputs:
+        if id(source) not in found:
+            _visit(source, found)
+    found[id(pipe)] = pipe
+    return found
 
 
 def substitute(value: Any, swap: Callable[[Any], Any], kinds: Any = Pipe, depth: int = 3) -> Any:

@@ -12,6 +12,7 @@ methods are only called on a prepared copy of the graph (`graph.prepare`), where
 from __future__ import annotations
 
 import functools
+from abc import ABCMeta
 from collections.abc import Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -33,7 +34,13 @@ ENDLESS = 2**62
 _CHUNK = 4096
 
 
-class Operator(Pipe[Any]):
+class _Concrete(ABCMeta):
+    """Planning keeps asking what an operator is, which an ABC is slow to answer."""
+
+    __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
+
+
+class Operator(Pipe[Any], metaclass=_Concrete):
     """A built-in pipe."""
 
     #: Whether `_stream` keeps items between outputs, and so calls `Progress.mark`.
@@ -50,6 +57,9 @@ class Operator(Pipe[Any]):
     _never_repeats: ClassVar[bool] = False
     #: Whether its outputs are batches, so that a loader adds no batching of its own by default.
     _makes_batches: ClassVar[bool] = False
+
+    #: Its name in a state's fingerprint, if that is not its label.
+    _kind: ClassVar[str | None] = None
 
     #: Set by `prepare`: identifies the operator in seeds and shared state.
     _number = 0
@@ -77,9 +87,7 @@ class Operator(Pipe[Any]):
     @property
     def _label(self) -> str:
         """Its name in errors, `explain()` and `stats()`."""
-        names = (name for name, cls in Pipe.functions.items() if cls is type(self))
-        name = next(names, type(self).__name__)
-        functions = ", ".join(map(name_of, self._user_code))
+        name, functions = _chained_name(type(self)), ", ".join(map(name_of, self._user_code))
         return f"{name}({functions})" if functions else name
 
     @property
@@ -213,6 +221,11 @@ class Operator(Pipe[Any]):
         return prepare(self, plain=True, builtin=True)
 
 
+@functools.cache
+def _chained_name(kind: type) -> str:
+    return next((name for name, cls in Pipe.functions.items() if cls is kind), kind.__name__)
+
+
 def name_of(code: Any) -> str:
     """A short name for a user's function or object."""
     while isinstance(code, functools.partial):
@@ -290,19 +303,22 @@ class Seeking(Cursor):
 
     def __init__(self, pipe: Operator, run: Run, state: State, chunk: int = _CHUNK) -> None:
         self._pipe, self._run, self._start = pipe, run, state or 0
-        self._tally = Tally(chain.from_iterable(self._chunks(chunk)))
+        self._tally = Tally(chain.from_iterable(_chunks(pipe, run, self._start, chunk)))
         self.items = self._tally.items
-
-    def _chunks(self, most: int) -> Iterator[Iterator[Any]]:
-        start, size = self._start, max(1, min(most // 32, 32))
-        # The length is read anew each time, since a list may grow while it is iterated.
-        while start < (end := min(start + size, self._pipe._count(self._run))):
-            self._run.trace.unit = start
-            yield self._pipe._fetch(np.arange(start, end), self._run)
-            start, size = end, min(most, 4 * size)
 
     def state(self) -> State:
         return self._start + self._tally.count
 
     def reach(self) -> Reach:
         return self._pipe._reach(self.state(), self._run)
+
+
+def _chunks(pipe: Operator, run: Run, first: int, most: int) -> Iterator[Iterator[Any]]:
+    start, size = first, max(1, min(most // 32, 32))
+    # The length is read anew each time, since a list may grow while it is iterated.
+    while start < (length := pipe._count(run)):
+        # A long pass can afford one more chunk, to have its first item sooner.
+        end = start + 1 if start == first and length > most else min(start + size, length)
+        run.trace.unit = start
+        yield pipe._fetch(np.arange(start, end), run)
+        start, size = end, min(most, 4 * size)

@@ -66,13 +66,16 @@ class KeyBatches(Batcher):
         return Seeking(self, run, state, chunk=max(1, 16384 // self.batch_size))
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
-        (keys, sizes), pipe = self.rows(positions, run), self.inputs[0]
+        """Only `Seeking` calls it, so the positions are consecutive."""
+        pipe, size = self.inputs[0], self.batch_size
+        start = positions.item(0) * size
+        keys = np.arange(start, min(start + len(positions) * size, pipe._count(run)))
         while isinstance(pipe, Reindex):
             keys, pipe = pipe._positions(keys, run), pipe.inputs[0]
-        whole = len(keys) // self.batch_size * self.batch_size
-        rows = keys[:whole].reshape(-1, self.batch_size)
+        whole = len(keys) // size * size
+        rows = keys[:whole].reshape(-1, size)
         batches = rows.tolist() if self.lists else list(rows)
-        return iter(batches if len(batches) == len(sizes) else [*batches, keys[whole:]])
+        return iter(batches if whole == len(keys) else [*batches, keys[whole:]])
 
 
 class Sampled(Opaque):
@@ -125,6 +128,8 @@ class Fetch(Stateless):
         if fn is torch.utils.data.default_convert:
             self.fn = default_convert
         self.gather = gatherer(dataset) if self._collates else None
+        #: Whether it only looks samples up and collates them, which needs no care for each one.
+        self.looks_up = self._collates and type(dataset) in CONTAINERS
         self._keys_are_ours = isinstance(keys, KeyBatches)
         self._reads_at_once = bool(getattr(dataset, "__getitems__", None))
 
@@ -171,6 +176,11 @@ class Fetch(Stateless):
             samples = self._at_once(keys, run)
             return samples if samples is SKIPPED else self._custom(samples, keys)
         keys = keys if type(keys) is list else list(keys)
+        if self.looks_up and run.trace.witness is None:
+            try:
+                return self.fn(list(map(self.read.dataset.__getitem__, keys)))
+            except Exception:
+                pass  # As above.
         if self._collates:
             try:
                 return collated(self.fn, self._samples(keys, run), len(keys), run, keys.__getitem__)
@@ -215,9 +225,31 @@ def _batch_of(keys: Any) -> str:
     return f"the batch of samples {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}"
 
 
-def plan_dataset(dataset: Any, sampler: Any, batched: bool, wishes: Wishes, inits: bool) -> Plan:
-    """`sampler` gives keys to batch by `wishes.batch_size`, or else whole batches if `batched`."""
-    order, size = order_of(sampler), wishes.batch_size
+class DatasetPlanner:
+    """Plans the passes of one loader, and keeps a plan while nothing that shaped it changes."""
+
+    _kept: tuple[tuple[Any, ...], Plan] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetPlanner, ()
+
+    def plan(self, dataset: Any, sampler: Any, batched: bool, wishes: Wishes, inits: bool) -> Plan:
+        """`sampler` gives keys to batch by `wishes.batch_size`, or whole batches if `batched`."""
+        order = order_of(sampler)
+        key = id(dataset), order, batched, wishes, inits
+        if self._kept is not None and self._kept[0] == key:
+            return self._kept[1]
+        plan = _plan(dataset, sampler, order, batched, wishes, inits)
+        # A gather depends on what the dataset holds, and an order's length may not be its own.
+        settled = order is not None and getattr(sampler, "data_source", None) is dataset
+        self._kept = (key, plan) if settled and plan.top.fused[0].gather is None else None
+        return plan
+
+
+def _plan(
+    dataset: Any, sampler: Any, order: Order | None, batched: bool, wishes: Wishes, inits: bool
+) -> Plan:
+    size = wishes.batch_size
     keys: Operator = Sampled(sampler) if order is None else _ordered(order, wishes)
     if isinstance(keys, Sampled):
         keys._unit, keys._shared = size or 1, wishes.rank is not None
@@ -241,7 +273,9 @@ def plan_dataset(dataset: Any, sampler: Any, batched: bool, wishes: Wishes, init
     stage.stateful = dataset if is_stateful(dataset) else None
     if fetch.gather is not None and not inits and stage.stateful is None:
         stage.stays = "one gather for each column is quicker than a worker"
-        stage.clocked = False
+    elif fetch.looks_up and wishes.auto and not inits and type(dataset) is range:
+        stage.stays = "making the numbers is quicker than receiving them"
+    stage.clocked = not (stage.stays or (fetch.looks_up and not wishes.workers))
     return Plan(stage, "fixed" if wishes.rank is None else "aligned", True, dataset)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline._engine.agreement import STALL_SECONDS
 from feedline._engine.jobs import Crew, Tell
@@ -20,8 +20,7 @@ from feedline._pipes.run import Failure, Run, Trace
 from feedline._plan.meter import Meter, charged
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
+class Settings(NamedTuple):
     """How a plan is run. Apart from `seeding`, nothing here changes a batch."""
 
     workers: int = 0

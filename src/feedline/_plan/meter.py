@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -28,6 +28,11 @@ _SHARE_SPENT_ON_TIMING = 0.003
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
+def _add(totals: dict[str, Any], more: dict[str, Any]) -> None:
+    for name, amount in more.items():
+        totals[name] = totals.get(name, 0) + amount
+
+
 @dataclass(slots=True)
 class Clock:
     """One fused stage. Its total is always taken, and is divided by sampling its operators."""
@@ -37,13 +42,13 @@ class Clock:
     reported: float = 0.0
     #: Timing is affordable again once the total has passed this.
     due: float = 0.0
-    profile: Counter[str] = field(default_factory=Counter)
+    profile: dict[str, float] = field(default_factory=dict)
 
     #: What timing one position of the input has added to `due`.
     price: float = 0.0
 
     def sampled(self, seconds: dict[str, float], items: int, positions: int) -> None:
-        self.profile.update(seconds)
+        _add(self.profile, seconds)
         cost = (_SECONDS_TO_TIME_A_UNIT + items * _SECONDS_TO_TIME_AN_ITEM) / _SHARE_SPENT_ON_TIMING
         self.due, self.price = self.due + cost, cost / positions
 
@@ -67,9 +72,9 @@ class Meter:
         #: This thread's own seconds by stage, and how long it has waited for workers.
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.blocked = 0.0
-        self.counts: Counter[str] = Counter()
+        self.counts: defaultdict[str, int] = defaultdict(int)
         #: By stage: the units of its last whole pass on the workers.
-        self.lengths: Counter[int] = Counter()
+        self.lengths: defaultdict[int, int] = defaultdict(int)
         self.workers: defaultdict[str, Totals] = defaultdict(Totals)
         self.stints: deque[Stint] = deque(maxlen=HISTORY)
         self._began = perf_counter()
@@ -86,13 +91,12 @@ class Meter:
         stints, counts = report
         self.stints.extend(stints)
         if counts:
-            self.counts.update(counts)
+            _add(self.counts, counts)
         if self.name != MAIN:  # It only passes them on.
             return
         for name, _, seconds, usage in stints:
             totals = self.workers[name]
-            for label, spent in seconds.items():
-                totals.seconds[label] += spent
+            _add(totals.seconds, seconds)
             if usage:
                 totals.running += usage[0]
                 totals.queued += usage[1]
@@ -104,12 +108,16 @@ class Meter:
         for clock in self._clocks.values():
             if not (unreported := clock.total - clock.reported):
                 continue
-            profile = clock.profile if (whole := clock.profile.total()) > 0 else {clock.label: 1}
+            whole = sum(clock.profile.values())
+            profile = clock.profile if whole > 0 else {clock.label: 1}
             for label, part in profile.items():
                 self.seconds[label] += unreported * part / (whole or 1)
             clock.reported = clock.total
+        self.count_events()
+
+    def count_events(self) -> None:
         if events := _counters.collect():
-            self.counts.update(events)
+            _add(self.counts, events)
 
     def drain(self) -> Report:
         self.settle()

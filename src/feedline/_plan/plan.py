@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from feedline._lazy import cached_property
 from feedline._pipes.batching import Batcher
 from feedline._pipes.graph import walk
 from feedline._pipes.opaque import Opaque
@@ -25,8 +25,7 @@ from feedline._plan.stage import Stage
 Resizing = Literal["aligned", "spliced", "whole", "lanes", "fixed"]
 
 
-@dataclass(frozen=True, slots=True)
-class Wishes:
+class Wishes(NamedTuple):
     """The options of a loader that shape its plan."""
 
     batch_size: int | None = None
@@ -41,6 +40,8 @@ class Wishes:
     skip: bool = False
     seeded: bool = False
     workers: int = 0
+    #: Whether it is up to the loader to use them.
+    auto: bool = False
     #: Whether workers are processes on this machine.
     coordinates: bool = True
     lanes: int | None = None
@@ -51,7 +52,7 @@ class Wishes:
     replicate: bool | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Plan:
     top: Operator
     resizing: Resizing = "fixed"
@@ -62,26 +63,26 @@ class Plan:
     lanes_init: bool = False
 
     def __post_init__(self) -> None:
+        #: The operators as they were written, each after its inputs.
+        self.operators: list[Operator] = []
+        #: What may run on a worker, by slot.
+        self.nodes: dict[int, Operator] = {}
+        self.lanes: Lanes | None = None
         for slot, node in enumerate(walk(self.top)):
-            if isinstance(node, Stage | Elsewhere):
-                node.slot = slot
+            if isinstance(node, (Stage, Elsewhere)):
+                node.slot, self.nodes[slot] = slot, node
+                if isinstance(node, Stage):
+                    self.operators += node.operators
+                elif self.lanes is None and isinstance(node, Lanes):
+                    self.lanes = node
+            elif node._label:
+                self.operators.append(node)
+        self.sources = {node._number: node for node in self.operators if not node.inputs}
 
-    @cached_property
-    def operators(self) -> list[Operator]:
-        """The operators as they were written, each after its inputs."""
-        return list(_unfused(self.top))
-
-    @cached_property
-    def nodes(self) -> dict[int, Operator]:
-        return {n.slot: n for n in walk(self.top) if isinstance(n, Stage | Elsewhere)}
-
-    @cached_property
-    def sources(self) -> dict[int, Operator]:
-        return {node._number: node for node in self.operators if not node.inputs}
-
-    @cached_property
-    def lanes(self) -> Lanes | None:
-        return next((node for node in self.nodes.values() if isinstance(node, Lanes)), None)
+    @property
+    def stays(self) -> bool:
+        """Whether it has nothing for a worker to do."""
+        return all(isinstance(node, Stage) and node.stays for node in self.nodes.values())
 
     @cached_property
     def padded(self) -> Split | None:
@@ -136,17 +137,11 @@ class Plan:
                 node.claim()
 
 
-def _unfused(top: Operator) -> Iterator[Operator]:
-    for node in walk(top):
-        if isinstance(node, Stage):
-            yield from node.operators
-        elif not isinstance(node, Elsewhere) and node._label:
-            yield node
-
-
 def _described(node: Operator, sized: bool) -> str:
     if isinstance(node, Split):  # Its place may follow from the number of ranks.
         return ""
-    name = getattr(node, "_kind", "pipe" if isinstance(node, Sequence) else node._label)
+    name = node._kind
+    if name is None:
+        name = "pipe" if isinstance(node, Sequence) else node._label
     settings = (node.batch_size,) if sized and isinstance(node, Batcher) else node._settings
     return f"{name}[{', '.join(map(str, settings))}]" if settings else name

@@ -65,7 +65,7 @@ class Resident:
         if coordinates:
             # It has just started, so it has no threads or device that would make a fork unsafe.
             method = "fork" if sys.platform == "linux" else settings.start_method
-            place.crews = Crews(replace(brief, settings=replace(settings, start_method=method)))
+            place.crews = Crews(replace(brief, settings=settings._replace(start_method=method)))
         elif settings.worker_init_fn is not None and not brief.lanes_init:
             settings.worker_init_fn(number)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._collate import use_allocator
+from feedline._lazy import cached_property
 from feedline._pipes.column_forms import column_form
 from feedline._pipes.concurrent import Tagged
 from feedline._pipes.cursor import Cursor, Foreign, State
@@ -81,7 +81,7 @@ class Stage(Operator):
 
     @property
     def _label(self) -> str:
-        written = (node for node in reversed(self.operators) if getattr(node, "_kind", True))
+        written = (node for node in reversed(self.operators) if node._kind != "")
         return next(written, self.top)._label
 
     @property
@@ -146,11 +146,10 @@ def compute(
     host: Host = run.host
     trace, indexed, fused, chunk = run.trace, stage.indexed, stage.fused, stage.chunk
     seeder, seed = stage.seeder(host, shields), run.seed_of(stage)
-    clock = host.meter.clock(stage.slot, stage._label)
+    clock = host.meter.clock(stage.slot, stage._label) if stage.clocked else None
     allocate = host.place.pool.allocate if stage.collates else None
     careful = trace.witness is not None
     filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags
-    clocked = stage.clocked
     at_once = indexed is not None and stage.fetches_whole_tasks
     whole = None
     for unit in units:
@@ -161,7 +160,7 @@ def compute(
         trace.unit = start
         if whole is None:
             end = units[-1][1] if at_once else stop  # type: ignore[index]
-            affordable = clocked and clock.total >= clock.due + clock.price * (end - start - 1)
+            affordable = clock and clock.total >= clock.due + clock.price * (end - start - 1)
             trace.seconds = defaultdict(float) if careful or affordable else None
             if indexed is not None and at_once:
                 whole = _fetched(indexed, start, end, run)
@@ -177,7 +176,7 @@ def compute(
         while not last:
             outputs: list[Any] = []
             error = None
-            began, outer = clocked and perf_counter(), use_allocator(allocate)
+            began, outer = perf_counter() if clock else 0.0, use_allocator(allocate)
             if seeder:
                 seeder.begin(seed, start, paused)
             try:
@@ -190,14 +189,14 @@ def compute(
                 if seeder:
                     seeder.end(last)
                 use_allocator(outer)
-            if clocked:
+            if clock:
                 spent = perf_counter() - began
                 clock.total += spent
                 host.accounted += spent
-            if trace.seconds:
-                clock.sampled(trace.seconds, trace.timings, stop - start)
-                trace.seconds.clear()
-                trace.timings = 0
+                if trace.seconds:
+                    clock.sampled(trace.seconds, trace.timings, stop - start)
+                    trace.seconds.clear()
+                    trace.timings = 0
             extra = None
             if error is not None or trace.failures or stage.stateful is not None:
                 extra = Extra(trace.failures.copy(), error, saved(stage.stateful))

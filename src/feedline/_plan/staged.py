@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from operator import length_hint
 from typing import Any
@@ -36,7 +36,8 @@ class Staged(Cursor):
         if host.place.crews is not None and not stage.stays:
             self._tasks = Tasks(stage, self._run, units, skip, self._kept)
         self._pieces = self._tasks.pieces() if self._tasks else self._inline(units, skip)
-        self.items = chain.from_iterable(self._outputs())
+        self._delivery = self._outputs()
+        self.items = chain.from_iterable(self._delivery)
 
     def state(self) -> State:
         left, after = length_hint(self._unread), self._after
@@ -58,6 +59,7 @@ class Staged(Cursor):
         if self._tasks:
             self._tasks.cancel()
         self._pieces.close()  # type: ignore[attr-defined]
+        self._delivery.close()  # It refers back here, which would take a garbage collection.
         super().close()
 
     def _ranges(self, start: int) -> Iterator[Unit]:
@@ -102,7 +104,7 @@ class Staged(Cursor):
             yield from compute(stage, task, run, skip, shields=True)
             skip, size = 0, min(4 * size, max(1, _TASK_ROWS // stage.rows))
 
-    def _outputs(self) -> Iterator[Iterator[Any]]:
+    def _outputs(self) -> Generator[Iterator[Any], None, None]:
         host: Host = self._run.host
         for unit, (outputs, last, extra) in self._pieces:
             if self._after:

@@ -5,9 +5,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._random.seeds import noise
+from feedline._random.seeds import noise, word
 
 Indices = NDArray[np.int64]
+Words = NDArray[np.uint32]
 
 # A Feistel network is measurably biased on tiny domains; these are cheap to sort instead.
 _SORTED_UP_TO = 2**14
@@ -26,29 +27,43 @@ def permute(positions: Indices, size: int, seed: int) -> Indices:
     """The values at these positions of the permutation of `range(size)` that the seed picks."""
     if size <= _SORTED_UP_TO:
         return _small_order(size, seed)[positions]
-    values = _feistel(positions, size, seed)
+    network = _network(size, seed)
+    values = _feistel(positions, *network)
     # The network covers a little more than the range. Going round again keeps it a bijection.
-    while len(outside := np.flatnonzero(values >= size)):
-        values[outside] = _feistel(values[outside], size, seed)
+    while len(outside := (values >= size).nonzero()[0]):
+        values[outside] = _feistel(values[outside], *network)
     return values
 
 
-def _feistel(values: Indices, size: int, seed: int) -> Indices:
-    """Permute a grid of `rows` by `2**bits` cells, by shifting rows and columns in turn."""
+def _words(*values: int) -> list[Words]:
+    """As arrays without axes, which NumPy takes twice as quickly as scalars."""
+    return [np.array(value & 0xFFFFFFFF, np.uint32) for value in values]
+
+
+_ONE, _FIRST, _FIRST_SHIFT, _SECOND, _SECOND_SHIFT = _words(1, 0x9E3779B1, 15, 0x85EBCA77, 13)
+
+
+def _network(size: int, seed: int) -> tuple[int, list[Words]]:
     bits = (size.bit_length() + 1) // 2
-    rows = np.uint32(-(-size >> bits))
+    keys = (word(seed, at) for at in range(2 * _ROUNDS))
+    return bits, _words(-(-size >> bits), 32 - bits, *keys)
+
+
+def _feistel(values: Indices, bits: int, words: list[Words]) -> Indices:
+    """Permute a grid of `rows` by `2**bits` cells, by shifting rows and columns in turn."""
+    rows, spare_bits, *keys = words
     row, column = (values >> bits).astype(np.uint32), (values & 2**bits - 1).astype(np.uint32)
-    for column_key, row_key in noise(seed, 0, 2 * _ROUNDS).astype(np.uint32).reshape(-1, 2):
-        column ^= _scramble(row, column_key) >> np.uint32(32 - bits)
-        row += _scramble(column, row_key) >> np.uint32(1)
+    for column_key, row_key in zip(keys[::2], keys[1::2], strict=True):
+        column ^= _scramble(row, column_key) >> spare_bits
+        row += _scramble(column, row_key) >> _ONE
         row -= row // rows * rows  # NumPy vectorises division by a constant, but not `%`.
     return np.asarray(row.astype(np.int64) << bits | column)
 
 
-def _scramble(words: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:
+def _scramble(words: Words, key: Words) -> Words:
     mixed = words ^ key
-    mixed *= np.uint32(0x9E3779B1)
-    mixed ^= mixed >> np.uint32(15)
-    mixed *= np.uint32(0x85EBCA77)
-    mixed ^= mixed >> np.uint32(13)
+    mixed *= _FIRST
+    mixed ^= mixed >> _FIRST_SHIFT
+    mixed *= _SECOND
+    mixed ^= mixed >> _SECOND_SHIFT
     return mixed

@@ -86,8 +86,9 @@ def order_of(sampler: Any) -> Order | None:
     if kind is data.SequentialSampler:
         return Order(len(sampler))
     if kind is data.RandomSampler:
-        whole = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-        return Order(len(sampler), shuffles=True) if whole else None
+        length = sampler.num_samples
+        whole = not sampler.replacement and length == len(sampler.data_source)
+        return Order(length, True) if whole else None
     if kind is data.DistributedSampler or (kind is DistributedSampler and not sampler._resume_at):
         length, ranks = len(sampler.dataset), sampler.num_replicas
         if sampler.num_samples == (length // ranks if sampler.drop_last else -(-length // ranks)):

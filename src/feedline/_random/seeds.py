@@ -12,11 +12,16 @@ def derive(*key: int) -> int:
     """Hash integers into a 63-bit seed. Sums such as `seed + epoch` would collide."""
     value = 0
     for part in key:
-        value = (value + _STEP + part) & _MASK
-        value = (value ^ value >> 30) * _FIRST & _MASK
-        value = (value ^ value >> 27) * _SECOND & _MASK
-        value ^= value >> 31
+        value = word(value + part, 0)
     return value >> 1
+
+
+def word(seed: int, position: int) -> int:
+    """One word of `noise`."""
+    value = (seed + (position + 1) * _STEP) & _MASK
+    value = (value ^ value >> 30) * _FIRST & _MASK
+    value = (value ^ value >> 27) * _SECOND & _MASK
+    return value ^ value >> 31
 
 
 def noise(seed: int, start: int, stop: int) -> NDArray[np.uint64]:

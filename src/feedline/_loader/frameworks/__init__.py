@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from feedline._loader.frameworks import accelerate, lightning, skipping
 from feedline._loader.frameworks.checkpoints import for_checkpoint
-from feedline._loader.frameworks.stack import Answers, package_of
+from feedline._loader.frameworks.stack import LIGHTNING, Answers, package_of
 
 if TYPE_CHECKING:
     from feedline._loader.iterator import Batches
@@ -26,6 +27,44 @@ _ANSWERS: dict[str, Answers] = {
 }
 
 
+def _answer(loader: Any, name: str, caller: FrameType | None) -> Any:
+    answers = caller and _ANSWERS.get(package_of(caller))
+    if caller and answers and name in (special := answers(loader, name, caller)):
+        return special[name]
+    return object.__getattribute__(loader, name)
+
+
+def _getattribute(loader: Any, name: str) -> Any:
+    return _answer(loader, name, sys._getframe().f_back)
+
+
+class _Sentry:
+    """An attribute that a framework reads before any other.
+
+    Asking who reads each attribute adds a tenth to the start of a pass, so it begins only when one
+    of these is read with a framework imported.
+    """
+
+    watching = False
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)[self._name] = value
+
+    def __get__(self, loader: Any, owner: type | None = None) -> Any:
+        if loader is None:
+            return self
+        if not (_Sentry.watching or sys.modules.keys().isdisjoint(_ANSWERS)):
+            Hosted.__getattribute__, _Sentry.watching = _getattribute, True  # type: ignore[method-assign]
+            return _answer(loader, self._name, sys._getframe().f_back)
+        try:
+            return vars(loader)[self._name]
+        except KeyError:
+            raise AttributeError(f"The loader has no attribute {self._name!r}.") from None
+
+
 class Hosted:
     """The base class of a loader, for what it keeps and says because of a framework."""
 
@@ -35,13 +74,7 @@ class Hosted:
     _replaced = False
 
     if not TYPE_CHECKING:
-
-        def __getattribute__(self, name):
-            caller = None if sys.modules.keys().isdisjoint(_ANSWERS) else sys._getframe().f_back
-            answer = caller and _ANSWERS.get(package_of(caller))
-            if answer and name in (special := answer(self, name, caller)):
-                return special[name]
-            return object.__getattribute__(self, name)
+        dataset, sampler, _is_accelerate_prepared = _Sentry(), _Sentry(), _Sentry()
 
     @property
     def total_batch_size(self: Any) -> int:
@@ -54,7 +87,8 @@ class Hosted:
         return None if lightning.splits_predictions(batch_sampler) else shard
 
     def _before_pass(self: Any) -> None:
-        lightning.begin_pass(self)
+        if not sys.modules.keys().isdisjoint(LIGHTNING):
+            lightning.begin_pass(self)
 
     def _followed(self, batches: Batches) -> Batches:
         """The iterator to give to the program."""

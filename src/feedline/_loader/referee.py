@@ -1,0 +1,80 @@
+"""When `num_workers="auto"` takes its measurements, and acts on what `Chooser` makes of them."""
+
+from __future__ import annotations
+
+from feedline._loader.passes import Pass
+from feedline._loader.recipe import Recipe
+from feedline._loader.stats import Ledger
+from feedline._loader.tuning import LONG, SHORT, Chooser, Reading, may_begin_inline, may_run_inline
+from feedline._plan.plan import Plan
+
+
+class Referee:
+    #: The totals as the passes that the chooser will judge next began, and within a long pass.
+    _window: Reading | None = None
+    _opening: Reading | None = None
+    _judged = 0.0
+    _chooses = _cold = _long = False
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self.chooser = ledger, Chooser()
+
+    @property
+    def inline(self) -> bool:
+        """Whether the loader is doing without the workers."""
+        return self._chooses and self.chooser.inline
+
+    def choose(self, recipe: Recipe, plan: Plan) -> bool:
+        """Settle `inline` for a pass that is about to be made."""
+        if self._opening is not None:  # Another iterator is in the middle of one.
+            self._window = self._opening = None
+        self._chooses = may_run_inline(recipe, plan)
+        if self._chooses:
+            self._cold, self._long = recipe.persistent and not self._ledger.meter.workers, False
+            if not self._ledger.passes and may_begin_inline(plan):
+                self.chooser.begin_inline()
+            self._window = self._window or self._reading()
+        return self.inline
+
+    def look(self, current: Pass, now: float) -> None:
+        """Called now and then as a pass delivers, and for its first batch."""
+        if not self._chooses:
+            return
+        if self._opening is None:
+            self._opening, self._judged = self._reading(), now
+            if self._cold and not self.inline:  # They start only once.
+                self._window = self._opening
+        elif self._has_stretch(current, now - self._judged, self._opening):
+            self._long, self._judged = True, now
+            self._opening = self._judge(self._opening, current.inline)
+            if current.record.plan.repeatable:
+                current.relocate(self.chooser.inline)
+
+    def _has_stretch(self, current: Pass, seconds: float, opening: Reading) -> bool:
+        """Whether enough of a long pass has gone by to judge it."""
+        batches = self._ledger.batches - opening.batches
+        if not self.chooser.untried:
+            return seconds > LONG and batches >= 8
+        left = current.left if seconds > SHORT else 0
+        return self.chooser.expect(seconds + left * seconds / max(1, batches))
+
+    def ended(self, whole: bool) -> None:
+        ledger, window, self._opening = self._ledger, self._window, None
+        if window is None:
+            return
+        if self._long or not whole:
+            self._window = None
+        elif ledger.elapsed - window.elapsed >= SHORT and ledger.batches > window.batches:
+            self._window = self._judge(window, self.chooser.inline)
+
+    def _judge(self, start: Reading, inline: bool) -> Reading:
+        now = self._reading()
+        if inline == self.chooser.inline:
+            self.chooser.observe(now.since(start))
+        return now
+
+    def _reading(self) -> Reading:
+        ledger = self._ledger
+        workers = ledger.meter.workers.values()
+        work = sum(max(one.running, sum(one.seconds.values()) - one.queued) for one in workers)
+        return Reading(ledger.batches, ledger.elapsed, ledger.waited + ledger.starting, work)
