@@ -34,6 +34,16 @@ def near_reference(share: float, name: str) -> Target:
     return Target(f"{share:.0%} of {name}", judge)
 
 
+def keeps(share: float, name: str) -> Target:
+    """At least this `share`, which the row's own measure gives."""
+
+    def judge(ours: Outcome, result: Result) -> Verdict:
+        reached = ours.median("share")
+        return Verdict(f"{reached:.0%} of {name}", reached >= share)
+
+    return Target(f"{share:.0%} of {name}", judge)
+
+
 def near_ideal(share: float, ideal_seconds: Callable[[SimpleNamespace], float]) -> Target:
     """At least this share of a speed that follows from the row's shape."""
 

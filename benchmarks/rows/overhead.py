@@ -1,31 +1,39 @@
 """What a loader costs the training process: checkpoints, CPU time and jitter."""
 
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.rows.loaders import Passes, feedline_loader, torch_loader
+from benchmarks import paired
+from benchmarks.rows.loaders import feedline_loader, torch_loader
 from benchmarks.rows.samples import ARRAYS_SHAPE, RECORDS_SHAPE, Arrays, Records
 from benchmarks.spec import CORES, Contender, Figures, Job, Loader, Role, Row
-from benchmarks.targets import faster, near_reference
+from benchmarks.targets import faster, keeps
 
 
 def with_workers(build: Callable[..., Loader], job: Job, dataset: Any) -> Any:
     return build(job, dataset, num_workers=job.shape.workers, persistent_workers=True)
 
 
-def saving_every_step(job: Job, dataset: Any) -> Loader:
-    loader = with_workers(feedline_loader, job, dataset)
+def with_and_without_saving(job: Job, loader: Any) -> Figures:
+    """Passes that save a state after every batch, in turn with passes that do not."""
+    times: dict[bool, list[float]] = {True: [], False: []}
 
-    def run() -> Iterator[Any]:
-        for batch in loader:
-            loader.state_dict()
-            yield batch
+    def run(saves: bool) -> None:
+        for _ in loader:
+            if saves:
+                loader.state_dict()
 
-    return Passes(run)
+    def timed(saves: bool) -> float:
+        times[saves].append(paired.seconds(partial(run, saves)))
+        return times[saves][-1]
+
+    share = 1 / statistics.median(paired.ratio(timed) for _ in range(5))
+    return {"cost": statistics.median(times[True]), "share": share, "batches": len(loader)}
 
 
 def beside_a_busy_loop(job: Job, loader: Loader) -> Figures:
@@ -68,12 +76,10 @@ ROWS = [
         "state every step",
         "arrays, with state_dict() after every batch",
         {**ARRAYS_SHAPE, "workers": CORES},
-        [
-            Contender("feedline", Role.OURS, saving_every_step, needs=("feedline",)),
-            Contender("feedline, not saving", Role.REFERENCE, FEEDLINE, needs=("feedline",)),
-        ],
-        near_reference(0.95, "the speed without"),
+        [Contender("feedline", Role.OURS, FEEDLINE, needs=("feedline",))],
+        keeps(0.95, "the speed without"),
         setup=Arrays,
+        measure=with_and_without_saving,
     ),
     trainer_row(
         "trainer cpu on arrays",

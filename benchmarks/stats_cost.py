@@ -1,0 +1,159 @@
+"""What the timing behind `stats()` costs on each row.
+
+Run it with `python -m benchmarks.stats_cost`. feedline has no switch for its timing, so this
+takes the timing out from the outside.
+"""
+
+import argparse
+import mmap
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections import deque
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from benchmarks import paired
+from benchmarks.rows import ROWS
+from benchmarks.runner import Hosts
+from benchmarks.selection import find_rows, find_shapes
+from benchmarks.spec import Job, Loader, Setting, Unavailable
+from benchmarks.tables import markdown
+
+LIMIT = 0.02
+TURN_SECONDS = 0.3
+
+
+def nothing(*_: Any) -> None:
+    pass
+
+
+def without_timing() -> list[tuple[Any, str, Any]]:
+    """Each attribute that measures, and what to put in its place."""
+    from feedline._loader import loader
+    from feedline._pipes import concurrent, reading, shuffling
+    from feedline._plan.host import Host
+    from feedline._plan.meter import Meter
+    from feedline._plan.stage import Stage
+
+    shared = loader.Ledger()
+    unclocked = property(lambda _: False, lambda stage, value: vars(stage).update(clocked=value))
+    return [
+        (loader, "Ledger", lambda: shared),
+        (loader.Ledger, "started", lambda *_: sys.maxsize),
+        (loader.Ledger, "ended", nothing),
+        (Stage, "clocked", unclocked),
+        (Meter, "drain", nothing),
+        (Meter, "add", nothing),
+        (Host, "account", nothing),
+        (Host, "charged", lambda _, label, items: items),
+        *((module, "perf_counter", float) for module in (concurrent, reading, shuffling)),
+    ]
+
+
+class Switch:
+    """Turns the timing off and on, here and in the workers that are forked from here."""
+
+    def __init__(self) -> None:
+        from feedline._plan.meter import Meter
+        from feedline._plan.resident import Resident
+
+        self._off, self._undo = mmap.mmap(-1, 1), ExitStack()
+        self._changes, self._applied = without_timing(), 0
+        host_for, add = Resident.host_for, Meter.add
+
+        def following(*args: Any, **options: Any) -> Any:
+            self._follow()
+            return host_for(*args, **options)
+
+        Resident.host_for = following
+        # A reply may be from before the last change.
+        Meter.add = lambda meter, report: report and add(meter, report)
+
+    def set(self, timed: bool) -> None:
+        self._off[0] = not timed
+        self._follow()
+
+    def _follow(self) -> None:
+        if self._applied != (off := self._off[0]):
+            self._applied = off
+            self._undo.close()
+            for change in self._changes if off else ():
+                self._undo.enter_context(patch.object(*change))
+
+
+def one_pass(loader: Loader) -> None:
+    deque(loader, maxlen=0)
+
+
+class Trial:
+    """One row, in a process of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._row = ROWS[name]
+        self.prepare = self._row.prepare
+
+    def measure(self, job: Job, budget: float) -> tuple[Setting, list[float]]:
+        """At the fastest setting: the ratios of the time with timing to the time without."""
+        os.environ["FEEDLINE_CACHE"] = str(job.folder / "cache")
+        multiprocessing.set_start_method("fork", force=True)
+        ours, switch = self._row.contender("feedline"), Switch()
+        source = (ours.setup or self._row.setup)(job)
+
+        def tried(setting: Setting) -> tuple[float, Setting, Loader]:
+            loader = ours.build(job, source, **setting)
+            return min(paired.seconds(partial(one_pass, loader)) for _ in range(3)), setting, loader
+
+        seconds, setting, loader = min(map(tried, ours.settings), key=lambda trial: trial[0])
+        run, repeats = partial(one_pass, loader), max(1, round(TURN_SECONDS / seconds))
+
+        def turn(timed: bool) -> float:
+            switch.set(timed)
+            paired.seconds(run, repeats // 4)  # The interpreter adapts to the changed code.
+            return paired.seconds(run, repeats)
+
+        ratios, deadline = [], time.monotonic() + budget
+        while not ratios or time.monotonic() < deadline:
+            ratios.append(paired.ratio(turn))
+        return setting, ratios
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stats_cost", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="default: every row that times whole passes")
+    add("--seconds", type=float, default=60, help="the time to spend on each row")
+    add("--scale", type=float, default=1, help="multiply each row's number of samples")
+    add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
+    options = parser.parse_intermixed_args()
+    rows = [row for row in find_rows(options.rows, False) if row.unit != "x" and not row.measure]
+    lines = [["Row", "Workers", "Cost of timing", f"Under {LIMIT:.0%}"]]
+    with closing(Hosts(None)) as hosts:
+        for row, shape in zip(rows, find_shapes(rows, [], options.scale), strict=True):
+            host = hosts[row.contender("feedline").needs]
+            with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
+                job = Job(SimpleNamespace(**shape), Path(folder), options.data.resolve())
+                try:
+                    with closing(host.fork(600, Trial, row.name)) as trial:
+                        trial.call("prepare", job)
+                    with closing(host.fork(600 + options.seconds, Trial, row.name)) as trial:
+                        setting, ratios = trial.call("measure", job, options.seconds)
+                except Unavailable as error:
+                    print(f"{row.name} is absent: {error}", flush=True)
+                    continue
+            ratio, error = paired.median_and_error(ratios)
+            workers = f"{setting.get('num_workers', '')} {setting.get('executor', '')}".strip()
+            met = "yes" if ratio - 1 < LIMIT else "**no**"
+            lines.append([row.name, workers, f"{ratio - 1:.1%} ± {error:.1%}", met])
+            print(*lines[-1], sep="  ", flush=True)
+    print(f"\n{markdown(lines)}")
+
+
+if __name__ == "__main__":
+    main()
