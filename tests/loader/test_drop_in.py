@@ -303,3 +303,41 @@ def test_a_million_rows_in_memory_cost_no_call_for_each_sample(workers):
     for rows, indices in taken:
         assert rows.shape == (1024, 32)
         assert torch.equal(rows.view(torch.int32), features[indices])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_pass_follows_changes_to_the_dataset_and_the_options(workers):
+    numbers = [0, 1, 2]
+    loader = fl.DataLoader(numbers, 2, num_workers=workers)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
+    numbers[:] = 5, 6, 7, 8
+    assert [batch.tolist() for batch in loader] == [[5, 6], [7, 8]]
+    loader.batch_sampler.batch_size = 3
+    assert [batch.tolist() for batch in loader] == [[5, 6, 7], [8]]
+    loader.collate_fn = sum
+    assert list(loader) == [18, 8]
+
+
+def test_a_subset_of_tensors_may_become_one_of_random_samples():
+    def second_epoch(workers):
+        subset = data.Subset(torch.arange(8), range(8))
+        loader = fl.DataLoader(subset, 2, num_workers=workers, seed=0)
+        list(loader)
+        subset.dataset = Calls(8, draws)
+        return epoch(loader)
+
+    assert second_epoch(0) == second_epoch(2)
+
+
+@pytest.mark.parametrize("numbers", [range(7), range(3, 17, 2), range(6, -1, -1)])
+@pytest.mark.parametrize("sampled", [5, 7, 9])
+def test_a_range_is_indexed_like_any_sequence(numbers, sampled):
+    ours, theirs = (
+        make(numbers, 3, sampler=data.SequentialSampler(range(sampled)))
+        for make in (fl.DataLoader, data.DataLoader)
+    )
+    if sampled > len(numbers):
+        with pytest.raises(IndexError, match="sample 7"):
+            list(ours)
+    else:
+        assert epoch(ours) == epoch(theirs)

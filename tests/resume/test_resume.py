@@ -15,6 +15,7 @@ from resuming import check_resumes, plain, stored
 from samples import Calls, Counter, Yields, draws, epoch, flat, own_share
 
 import feedline as fl
+from feedline._random.permutation import permute
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*replays")
 
@@ -394,3 +395,10 @@ def test_states_of_every_format_version_still_load(path):
         loader = STORED[name]()
         loader.load_state_dict(fixture["state"])
         assert stored(epoch(itertools.islice(loader, 3))) == fixture["next"], name
+
+
+@pytest.mark.parametrize(
+    ("size", "first"), [(200_000, [74459, 103205, 57427]), (10**10, [7597385702, 2862527103])]
+)
+def test_the_shuffle_that_saved_positions_refer_to_never_changes(size, first):
+    assert permute(np.arange(len(first)), size, 7).tolist() == first

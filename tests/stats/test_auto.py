@@ -12,6 +12,7 @@ import torch
 import feedline as fl
 from feedline._loader import loader as loaders
 from feedline._loader import referee as referees
+from feedline._loader import stats as ledgers
 from feedline._loader.tuning import Chooser, Reading
 from feedline._plan import tuning
 from feedline._plan.tuning import Dial
@@ -126,12 +127,12 @@ def test_changing_over_at_any_time_changes_no_batch_and_no_state(monkeypatch, so
                     steps.append((list(batch), loader.state_dict(), len(loader.errors) > 1))
                     if referee:
                         places.add(loader._ledger._pass.inline)
-                        loader._ledger.due = 0
-                        referee._judged -= 10
+                        referee._judged -= 1000
                         referee._opening = referee._opening._replace(batches=-8)
         return steps
 
     choices, places = itertools.cycle([False, True, True, True, False, False]), set()
+    monkeypatch.setattr(ledgers, "_UNTIMED", 0)
     monkeypatch.setattr(referees, "SHORT", 100)
     monkeypatch.setattr(Chooser, "observe", lambda self, _: setattr(self, "inline", next(choices)))
     monkeypatch.setattr(Dial, "worked", lambda self, *_: setattr(self, "width", self.width % 3 + 1))

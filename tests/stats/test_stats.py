@@ -166,6 +166,33 @@ def test_totals_cover_all_passes_but_not_the_time_between_them():
     assert stats.samples_per_second == pytest.approx(8 * stats.batches_per_second)
 
 
+def test_quick_batches_are_all_counted_though_few_are_timed():
+    loader = fl.DataLoader(range(40_000), 4)
+    for done, _ in enumerate(loader, 1):
+        if done % 3001 == 0:
+            assert loader.stats().batches == done
+    assert len(list(itertools.islice(loader, 777))) == 777
+    stats = loader.stats()
+    assert stats.batches == 10_777 and 0 < stats.wait_fraction <= 1
+    assert stats.samples_per_second == pytest.approx(4 * stats.batches_per_second)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("planted", ["nap", "training loop"])
+def test_a_rare_pause_among_quick_batches_is_charged_to_its_owner(planted, workers):
+    def nap(number, here="nap"):
+        if here == planted and number % 1000 == 100:
+            time.sleep(0.4)
+        return number
+
+    loader = fl.DataLoader(fl.pipe(range(3000)).map(nap).batch(1), num_workers=workers)
+    for (number,) in loader:
+        nap(number, "training loop")
+    stats = loader.stats()
+    assert (stats.wait_fraction > 0.5) == (planted == "nap"), stats
+    assert (stats.bottleneck == "training loop") == (planted != "nap"), stats
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 def test_memory_counts_what_workers_hold():
     held = []
@@ -194,6 +221,14 @@ def test_the_trace_has_a_track_for_each_worker_with_no_overlaps(tmp_path):
     for track in tracks.values():
         spans = sorted((event["ts"], event["ts"] + event["dur"]) for event in track)
         assert all(a[1] <= b[0] for a, b in itertools.pairwise(spans))
+
+
+def test_the_trace_accounts_for_quick_batches(tmp_path):
+    measured(fl.DataLoader(range(5000))).export_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = [event["name"] for event in events]
+    untimed = sum(int(name.split()[0]) for name in names if name.endswith("quick steps"))
+    assert names.count("wait for a batch") + untimed == 5000
 
 
 def test_users_names_stay_text():

@@ -35,7 +35,7 @@ class _Unfit(Exception):
 
 def gatherer(dataset: Any) -> Callable[[Array], Any] | None:
     """A quick `default_collate([dataset[i] for i in indices])`, if `dataset` allows one."""
-    fit = is_stock(*_SAMPLE_TYPES) and _sample_form(dataset) is not None
+    fit = _sample_form(dataset) is not None and is_stock(*_SAMPLE_TYPES)
     return _Gatherer(dataset) if fit else None
 
 

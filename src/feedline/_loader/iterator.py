@@ -16,7 +16,7 @@ from feedline._engine.slabs import Pool
 from feedline._loader.device import Carrier, Handover
 from feedline._loader.draws import Draws, put_generators, was_restored
 from feedline._loader.epochs import Epochs
-from feedline._loader.evening import END, forget_padded, latest, mark_padded, valid
+from feedline._loader.evening import END, forget_padded, latest, mark_padded
 from feedline._loader.passes import Pass
 from feedline._loader.recipe import Recipe
 from feedline._loader.referee import Referee
@@ -51,6 +51,8 @@ class Batches(Iterator[Any]):
         #: How many more deliveries until the pass counts as an epoch.
         self._tentative = 0
         self._readers, self._early = 1, False
+        #: Deliveries in this pass, the next that is timed, and when that one was asked for.
+        self._delivered, self._timed_from, self._asked = 0, 0, 0.0
         #: The last batch of a pass that may pad. See `mark_padded`.
         self._last: Any = END
         #: What `len(loader)` said of an iterable dataset, which may be wrong.
@@ -107,7 +109,7 @@ class Batches(Iterator[Any]):
         except BaseException:
             self.close()
             raise
-        self._ledger.started(current, began)
+        self._timed_from = self._ledger.started(current, began)
 
     def _restore(self, restored: Saved) -> tuple[Any, Any]:
         """The pass to go on with, and the draws to start from."""
@@ -170,7 +172,7 @@ class Batches(Iterator[Any]):
 
     def _may_start_early(self, plan: Plan) -> bool:
         recipe, epochs = self.recipe, self._epochs
-        if not (recipe.persistent and recipe.wishes.seeded) or epochs.given:
+        if not (self._crews and recipe.persistent and recipe.wishes.seeded) or epochs.given:
             return False
         followed = len(epochs.told()) == len(epochs.followers)
         return followed and recipe.settings.seeding == "batch" and plan.repeatable
@@ -187,21 +189,8 @@ class Batches(Iterator[Any]):
         return same and (ahead.terms.epoch, ahead.terms.seed) == (epoch, draws.seed)
 
     def __next__(self) -> Any:
-        if self._tentative and not self._delivered:
-            self._follow_late_changes()
-        began = perf_counter()
-        if (batch := self._deliver()) is END:
-            self._finish(began)
-            raise StopIteration
-        ledger, now = self._ledger, perf_counter()
-        ledger.stamps += began, now
-        if now >= ledger.due:
-            ledger.look(valid(batch), began, now)
-            if self._referee is not None and self._pass is not None:
-                self._referee.look(self._pass, now)
-        return batch
-
-    def _deliver(self) -> Any:
+        if self._delivered >= self._timed_from:
+            return self._timed()
         if (current := self._pass) is None:
             raise StopIteration
         try:
@@ -214,9 +203,8 @@ class Batches(Iterator[Any]):
             self.close()
             raise
         if batch is END:
-            marks = current.record.marks
-            marks.append((*marks[-1][:3], mark[3], True))
-            return END
+            self._finish(current, mark)
+            raise StopIteration
         if real is not None:
             mark_padded(batch, real, self._last)
         elif latest:
@@ -230,6 +218,21 @@ class Batches(Iterator[Any]):
             self._count(current)
         if self._early and current.host.drained:
             self._start_ahead(current)
+        return batch
+
+    def _timed(self) -> Any:
+        if self._tentative and not self._delivered:
+            self._follow_late_changes()
+        current, untimed = self._pass, 0
+        self._timed_from, self._asked = sys.maxsize, (began := perf_counter())
+        try:
+            batch = self.__next__()
+            assert current is not None
+            untimed = self._ledger.timed(current, batch, began, now := perf_counter())
+        finally:
+            self._timed_from, self._asked = self._delivered + untimed, 0.0
+        if self._referee is not None:
+            self._referee.look(current, now)
         return batch
 
     def _follow_late_changes(self) -> None:
@@ -266,11 +269,11 @@ class Batches(Iterator[Any]):
             if self.recipe.iterable and lanes and self.recipe.wishes.lanes_per_rank > 1:
                 epochs.replicate = lanes.count > 1
 
-    def _finish(self, stopping: float) -> None:
-        current = self._pass
-        assert current is not None
+    def _finish(self, current: Pass, mark: tuple[Any, ...]) -> None:
+        stopping = self._asked or perf_counter()
         self._count(current, ended=True)
         self._epochs.record = record = current.record
+        record.marks.append((*record.marks[-1][:3], mark[3], True))
         record.draws.finish()
         self._epochs.previous = leftover(record)
         if self._early and not (self._referee and self._referee.inline):

@@ -74,7 +74,13 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         output: `"numpy"` delivers arrays in place of tensors.
     """
 
-    _iterator: Batches | None  # type: ignore[assignment]
+    _iterator: Batches | None = None  # type: ignore[assignment]
+    _last_recipe: Recipe | None = None
+    _promised: int | None = None
+    _ledger: Ledger
+    _referee: Referee | None
+    _pool: Pool
+    _live: weakref.WeakSet[Batches]
     _default_prefetch = _TWO
     _said_split = False
     seed: int | None
@@ -141,7 +147,7 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         if graph is not None:
             _check_for_pipe(sampler, batch_sampler, drop_last and batch_size is None)
         self._auto, self._shuffle = num_workers == "auto", None if graph is None else shuffle
-        if isinstance(dataset, data.IterDataPipe):
+        if torch_pipe := isinstance(dataset, data.IterDataPipe):
             dataset = apply_shuffle_settings(dataset, shuffle)
         super().__init__(
             dataset,
@@ -181,18 +187,13 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
         followers = followers_of(samplers=[self._index_sampler], readers=readers)
         self._epochs = Epochs(self.seed, persistent_workers, followers)
         self._start_afresh()
-        if shard is not False and (
-            shard or graph is not None or isinstance(dataset, data.IterDataPipe)
-        ):
+        if shard is not False and (shard or graph is not None or torch_pipe):
             offer_seed()
 
     def _start_afresh(self) -> None:
-        self._ledger, self._pool = Ledger(), Pool()
-        self._referee = Referee(self._ledger) if self._auto else None
-        self._live: weakref.WeakSet[Batches] = weakref.WeakSet()
-        self._iterator = None
-        self._promised: int | None = None
-        self._last_recipe: Recipe | None = None
+        ledger = Ledger()
+        referee = Referee(ledger) if self._auto else None
+        vars(self).update(_ledger=ledger, _referee=referee, _pool=Pool(), _live=weakref.WeakSet())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _RUNNING}
@@ -253,7 +254,7 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of workers."""
         epochs = self._epochs
-        if isinstance(state_dict, Mapping) and not state_dict:
+        if isinstance(state_dict, (dict, Mapping)) and not state_dict:
             return
         saved = states.load(state_dict, self._recipe(), epochs)
         body = saved.body

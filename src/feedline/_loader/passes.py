@@ -32,9 +32,8 @@ class Pass:
     ) -> None:
         """`progress` is the saved pass to go on with, if any. For `inline`, see `relocate`."""
         share, progress = recipe.share, progress or {}
-        self.terms = Terms(
-            draws.seed, epoch, share, readers=share.of, skip=recipe.wishes.skip, order=draws.order
-        )._replace(**progress.get("terms", {}))
+        terms = {"readers": share.of, "skip": recipe.wishes.skip, **progress.get("terms", {})}
+        self.terms = Terms(draws.seed, epoch, share, order=draws.order, **terms)
         self._plan, self._place, self._draws, self._crews = plan, place, draws, place.crews
         if inline:
             place.crews = None
@@ -79,6 +78,11 @@ class Pass:
     @property
     def inline(self) -> bool:
         return self._place.crews is None
+
+    @property
+    def delivered(self) -> int:
+        """The batches that the program has had in this epoch."""
+        return self.record.marks[-1][2]  # type: ignore[no-any-return]
 
     @property
     def left(self) -> int:

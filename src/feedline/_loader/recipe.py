@@ -59,12 +59,12 @@ class Recipe:
         return self.sampler is None and not isinstance(self.dataset, Pipe)
 
     def plan(self, epochs: Epochs, readers: int | None = None) -> Plan:
+        if self.sampler is not None:
+            inits = self.settings.worker_init_fn is not None
+            return epochs.planner.plan(self.dataset, self.sampler, self.batched, self.wishes, inits)
         wishes = self.wishes._replace(readers=readers or self.share.of, kept_lanes=epochs.lanes)
         if isinstance(self.dataset, Pipe):
             return plan_pipe(self.dataset, wishes)
-        if self.sampler is not None:
-            inits = self.settings.worker_init_fn is not None
-            return epochs.planner.plan(self.dataset, self.sampler, self.batched, wishes, inits)
         if epochs.replicate is not None and wishes.lanes is None:
             wishes = wishes._replace(lanes=wishes.lanes_per_rank if epochs.replicate else 1)
         wishes = wishes._replace(lanes=epochs.lanes or wishes.lanes)
@@ -76,11 +76,12 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
     dataset: Any = loader.dataset
     if isinstance(dataset, _DataPipeSerializationWrapper):
         dataset = vars(dataset)["_datapipe"]
-    sampler: Any = None if isinstance(dataset, IterableDataset) else loader._index_sampler
+    streams, batched = isinstance(dataset, IterableDataset), loader._auto_collation
+    sampler: Any = None if streams else loader._index_sampler
     size, drop_last = loader.batch_size, loader.drop_last
-    if type(sampler) is BatchSampler and loader._auto_collation:
+    if type(sampler) is BatchSampler and batched:
         sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
-    piped = isinstance(dataset, Pipe)
+    piped = streams and isinstance(dataset, Pipe)
     ranks = _ranks(loader, dataset, sampler) if piped or loader.shard else None
     if ranks is not None and epochs.seed is None:
         epochs.seed = shared_seed(ranks)
@@ -112,8 +113,7 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
         collate_fn=loader.collate_fn,
         shuffle=loader._shuffle,
         rank=split or None,
-        uneven=loader.uneven
-        or ("drop" if drops else "pad"),
+        uneven=loader.uneven or ("drop" if drops else "pad"),
         skip=loader.on_error == "skip",
         seeded=epochs.seed is not None,
         workers=workers,
@@ -124,7 +124,7 @@ def recipe_of(loader: DataLoader[Any], epochs: Epochs) -> Recipe:
         replicate=loader.replicate,
     )
     share = split or _own_share(loader, dataset, sampler)
-    batched, persistent = loader._auto_collation, bool(loader.persistent_workers and workers)
+    persistent = bool(loader.persistent_workers and workers)
     return Recipe(
         dataset, sampler, batched, loader.generator, wishes, settings, ranks, share, persistent
     )
@@ -137,8 +137,8 @@ def _drops_last(pipe: Pipe[Any]) -> bool:
 
 def _own_share(loader: DataLoader[Any], dataset: Any, sampler: Any) -> Share:
     """The share that a sampler or one of torch's pipes takes by itself."""
-    if has_torch_filter(dataset) and loader.shard is None:
-        return world()
+    if sampler is None:
+        return world() if has_torch_filter(dataset) and loader.shard is None else Share()
     for held in (sampler, getattr(sampler, "sampler", None)):
         rank, size = getattr(held, "rank", None), getattr(held, "num_replicas", None)
         if isinstance(rank, int):

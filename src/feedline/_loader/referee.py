@@ -37,26 +37,25 @@ class Referee:
         return self.inline
 
     def look(self, current: Pass, now: float) -> None:
-        """Called now and then as a pass delivers, and for its first batch."""
+        """Called for each batch that is timed."""
         if not self._chooses:
             return
         if self._opening is None:
             self._opening, self._judged = self._reading(), now
             if self._cold and not self.inline:  # They start only once.
                 self._window = self._opening
-        elif self._has_stretch(current, now - self._judged, self._opening):
+        elif now - self._judged > SHORT and self._has_stretch(current, now, self._opening):
             self._long, self._judged = True, now
             self._opening = self._judge(self._opening, current.inline)
             if current.record.plan.repeatable:
                 current.relocate(self.chooser.inline)
 
-    def _has_stretch(self, current: Pass, seconds: float, opening: Reading) -> bool:
+    def _has_stretch(self, current: Pass, now: float, opening: Reading) -> bool:
         """Whether enough of a long pass has gone by to judge it."""
-        batches = self._ledger.batches - opening.batches
+        seconds, batches = now - self._judged, self._ledger.batches - opening.batches
         if not self.chooser.untried:
             return seconds > LONG and batches >= 8
-        left = current.left if seconds > SHORT else 0
-        return self.chooser.expect(seconds + left * seconds / max(1, batches))
+        return self.chooser.expect(seconds + current.left * seconds / max(1, batches))
 
     def ended(self, whole: bool) -> None:
         ledger, window, self._opening = self._ledger, self._window, None

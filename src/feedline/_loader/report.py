@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from feedline._engine.cores import available_cores
@@ -52,7 +53,7 @@ class Stats(Tabular):
         self.batches, self.seconds = ledger.batches, ledger.elapsed
         seconds = self.seconds or float("inf")
         self.batches_per_second = self.batches / seconds
-        self.samples_per_second = ledger.rows / seconds
+        self.samples_per_second = ledger.rows(plan) / seconds
         self.wait_fraction = (ledger.waited + ledger.starting) / seconds
         self.retries, self.restarts = meter.counts["retries"], meter.counts["restarts"]
         self.skipped = ledger.skipped
@@ -68,8 +69,7 @@ class Stats(Tabular):
         self.notes = [] if settings.executor == "thread" else list(_large_lists(recipe, plan))
         self.bottleneck, self.advice = self._verdict(ledger, recipe, plan)
         offset = time.time() - time.perf_counter()
-        moments = [moment + offset for moment in ledger.waits]
-        self._waits = list(zip(moments[::2], moments[1::2], strict=True))
+        self._waits = [(start + offset, stop + offset, n) for start, stop, n in ledger.waits]
         self._stints = list(meter.stints)
         self.title = (
             f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} workers: "
@@ -122,9 +122,12 @@ class Stats(Tabular):
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the latest few thousand batches as JSON that ui.perfetto.dev opens."""
-        spans = [(LOOP, "wait for a batch", *wait) for wait in self._waits]
-        steps = zip(self._waits, self._waits[1:], strict=False)
-        spans += [(LOOP, "step", last[1], following[0]) for last, following in steps]
+        spans = [
+            (LOOP, f"{count} quick steps" if count else "wait for a batch", start, stop)
+            for start, stop, count in self._waits
+        ]
+        steps = ((last[1], following[0]) for last, following in pairwise(self._waits))
+        spans += [(LOOP, "step", start, stop) for start, stop in steps if stop > start]
         ends: defaultdict[str, float] = defaultdict(float)
         for name, ended, seconds, _ in self._stints:
             # Stages take turns for each sample, so a task's are shown as totals, end to end.

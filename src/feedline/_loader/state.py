@@ -36,6 +36,8 @@ _BODY_KEYS = {
     "pass",
 }
 _FOREIGN = "$foreign"
+_ATOMS = frozenset({int, str, bool, float, type(None)})
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Mark(NamedTuple):
@@ -101,7 +103,7 @@ def save(recipe: Recipe, epochs: Epochs, back: int) -> dict[str, Any]:
     }
     if plan.files:
         body["files"] = plan.files
-    text = json.dumps(body, separators=(",", ":"))
+    text = _compact(body)
     return {
         "format": FORMAT,
         "fingerprint": json.dumps(plan.fingerprint),
@@ -140,7 +142,8 @@ def _progress(record: Record, mark: Mark) -> dict[str, Any]:
 def _key(recipe: Recipe, plan: Plan) -> str:
     """Ranks share a key if their positions are equal. torch's checkpointing keeps one per key."""
     if recipe.wishes.rank is None:
-        return "all" if world().of == 1 else str(world().part)
+        rank, size = world()
+        return "all" if size == 1 else str(rank)
     common = plan.resizing == "aligned" and recipe.wishes.seeded
     return (
         "all" if common and getattr(plan.top, "stateful", None) is None else str(recipe.share.part)
@@ -156,15 +159,17 @@ def _plain(value: Any, extras: list[Any]) -> Any:
     if kind is Difference:
         return value.encode()
     if isinstance(value, dict):
-        return {key: _plain(held, extras) for key, held in value.items()}
-    return [_plain(held, extras) for held in value] if isinstance(value, list | tuple) else value
+        return {k: v if type(v) in _ATOMS else _plain(v, extras) for k, v in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [held if type(held) in _ATOMS else _plain(held, extras) for held in value]
+    return value
 
 
 # Loading.
 
 
 def _checked(state: Any) -> dict[str, Any]:
-    if not isinstance(state, Mapping) or "format" not in state:
+    if not isinstance(state, (dict, Mapping)) or "format" not in state:
         raise ValueError(
             "This is not the state of a feedline loader: it has no format version. Pass what "
             "loader.state_dict() returned. States of other libraries' loaders cannot be loaded."
@@ -189,7 +194,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parsed(position: Any) -> Any:
-    text, *extras = position if isinstance(position, list | tuple) and position else [position]
+    text, *extras = position if isinstance(position, (list, tuple)) and position else [position]
 
     def restored(held: dict[str, Any]) -> Any:
         return Foreign(extras[held[_FOREIGN]]) if _FOREIGN in held else held
@@ -211,27 +216,33 @@ def _check_fingerprint(saved: str, own: list[str]) -> None:
         )
 
 
-def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
-    """Check a state and work out this rank's position in it, without changing anything."""
-    raw = _copied(_checked(state))
-    plan = recipe.plan(epochs)
-    _check_fingerprint(raw["fingerprint"], plan.fingerprint)
-    bodies = {str(key): _parsed(position) for key, position in raw["positions"].items()}
-    if not all(
-        isinstance(body, dict) and body.keys() - {"files"} == _BODY_KEYS for body in bodies.values()
-    ):
+def _body(position: Any) -> dict[str, Any]:
+    body = _parsed(position)
+    if not isinstance(body, dict) or body.keys() - {"files"} != _BODY_KEYS:
         raise ValueError("The state is damaged: a position lacks some of its fields.")
-    key = _key(recipe, plan)
-    own = bodies.get(key) or bodies.get(str(recipe.share.part))
-    relevant = [own] if own and raw["ranks"] == recipe.share.of else bodies.values()
-    if any(body.get("files", []) != plan.files for body in relevant):
+    return body
+
+
+def _check_files(saved: list[str], own: list[str]) -> None:
+    if saved != own:
         raise ValueError(
             "The state was saved for other data: the files or their order differ, so resuming "
             "would lose some samples and repeat others.\n"
             "Give the reader the same files in the same order. They may be in another folder."
         )
+
+
+def load(state: Any, recipe: Recipe, epochs: Epochs) -> Saved:
+    """Check a state and work out this rank's position in it, without changing anything."""
+    raw = _copied(_checked(state))
+    plan = recipe.plan(epochs)
+    _check_fingerprint(raw["fingerprint"], plan.fingerprint)
+    bodies = {str(key): _body(position) for key, position in raw["positions"].items()}
+    own = bodies.get(_key(recipe, plan)) or bodies.get(str(recipe.share.part))
+    for body in [own] if own and raw["ranks"] == recipe.share.of else bodies.values():
+        _check_files(body.get("files", []), plan.files)
     body = dict(own or next(iter(bodies.values())))
-    if len(body["generators"] or recipe.generators) != len(recipe.generators):
+    if body["generators"] and len(body["generators"]) != len(recipe.generators):
         raise ValueError("The state was saved by a loader with other generators than this one's.")
     if body["previous"] and (own is None or raw["ranks"] != recipe.share.of):
         body["previous"] = None

@@ -2,120 +2,165 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any, NamedTuple
 
-from feedline._lazy import cached_property
+from feedline import _counters
+from feedline._loader.evening import valid
 from feedline._loader.passes import Pass
 from feedline._plan.lanes import untimed
 from feedline._plan.meter import HISTORY, Meter
 from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
 
-#: Anything dearer than reading the clock is done for one batch in this many seconds.
-_LOOK_SECONDS = 0.02
+#: Rows are counted for one batch in so many seconds, and first after fewer.
+_COUNT_SECONDS, _FIRST_COUNT_SECONDS = 0.02, 0.0005
+#: Where batches, and the loop's steps between them, are quicker than this, only a few are timed.
+_QUICK_BATCH, _QUICK_STEP, _TIMED = 5e-4, 1e-4, 6
+#: The most of them that then go untimed. A prime, so that it falls in with no task size.
+_UNTIMED, _UNTIMED_SECONDS = 251, 0.02
+
+
+class Stretch(NamedTuple):
+    """The start of some batches that are not timed one by one."""
+
+    began: float
+    step: int
+    accounted: float
+    #: The seconds from one batch to the next just before it, and the loop's part of them.
+    period: float
+    looped: float
 
 
 class Ledger:
-    """A pass may take a fraction of a millisecond, so sums wait until someone asks for them."""
-
-    passes = _batches = _rows = _counted = _size = _skipped = 0
-    #: Seconds inside `next` for first batches, and seconds spent starting and ending passes.
-    first_waits = starting = 0.0
-    #: When `look` is next to be called.
-    due = 0.0
-    crews: Callable[[], Crews | None] | None = None
-    _waited = _charged = _untimed = 0.0
-    #: The length of finished runs of deliveries, and the start of the current one.
-    _span = 0.0
-    _since: float | None = None
-    _pass: Pass | None = None
-
     def __init__(self) -> None:
         self.meter = Meter()
-        #: When each batch was asked for and delivered, in turn, until `fold` moves it to `waits`.
-        self.stamps: list[float] = []
+        self.crews: Callable[[], Crews | None] | None = None
+        #: The start and end of each of the latest waits, with 0, or stretches, with their batches.
+        self.waits: deque[tuple[float, float, int]] = deque(maxlen=HISTORY)
+        #: The totals leave out an open stretch, until `settle`.
+        self.batches = self.passes = self._skipped = 0
+        #: Seconds inside `next`, the part of them for first batches, and around passes.
+        self.waited = self.first_waits = self.starting = 0.0
+        #: The rows of the first `_counted` batches, and the size of the last of those.
+        self._rows = self._counted = self._size = 0
+        self._count_due = perf_counter() + _FIRST_COUNT_SECONDS
+        self._pass: Pass | None = None
+        self._stretch: Stretch | None = None
+        #: The batches, the time and the seconds waited where this run of timed batches began.
+        self._run = 0, 0.0, 0.0
+        self._charged = self._unlabelled = 0.0
+        #: The length of finished runs of deliveries, and the start and end of the current one.
+        self._span = self._latest = 0.0
+        self._since: float | None = None
 
-    @cached_property
-    def waits(self) -> deque[float]:
-        return deque(maxlen=2 * HISTORY)
-
-    def started(self, current: Pass, began: float) -> None:
+    def started(self, current: Pass, began: float) -> int:
+        """Returns how many deliveries need not be timed, which is none."""
         if self._pass is not None:  # Another iterator's, which is no longer followed.
             self.ended(self._pass, None)
-        if not current.inline:
-            self._untimed += self._uncharged(None)
-        self._pass = current
-        self._charged -= current.host.accounted
+        if self.passes:
+            self._unlabelled += self._uncharged(0.0)
+        self._pass, self._charged = current, self.waited - current.host.accounted
         self.starting += perf_counter() - began
+        return 0
 
-    def look(self, rows: int, began: float, now: float) -> None:
-        """Note the size of the batch that has just been stamped."""
-        batches = self._batches + len(self.stamps) // 2
-        self._rows += self._size * (batches - self._counted - 1) + rows
-        self._size, self._counted, self.due = rows, batches, now + _LOOK_SECONDS
+    def timed(self, current: Pass, batch: Any, began: float, now: float) -> int:
+        """Enter a delivery. Returns how many of the next ones need not be timed."""
+        if self._stretch is not None and current is self._pass:
+            self._close_stretch(began, but=1)
+        self.batches += 1
+        self.waited, self._latest = self.waited + now - began, now
+        self.waits.append((began, now, 0))
+        if now >= self._count_due:
+            self._count_rows(batch, now)
         if self._since is None:
-            self._since = began
+            self._since, self._run = began, (self.batches, now, self.waited)
             self.passes += 1
             self.first_waits += now - began
-        if len(self.stamps) > HISTORY:
-            self.fold()
+        elif self.batches - self._run[0] >= _TIMED:
+            return self._open_stretch(current, now)
+        return 0
+
+    def _count_rows(self, batch: Any, now: float) -> None:
+        size = valid(batch)
+        self._rows += (self._size if self._counted else size) * (self.batches - self._counted - 1)
+        self._rows += size
+        self._size, self._counted, self._count_due = size, self.batches, now + _COUNT_SECONDS
+
+    def rows(self, plan: Plan) -> int:
+        """A batch that was not counted is taken to be like the last that was, or else full."""
+        size = self._size if self._counted else math.prod(plan.batch_sizes[-1:])
+        return self._rows + size * (self.batches - self._counted)
+
+    def _open_stretch(self, current: Pass, now: float) -> int:
+        (_, began, waited), self._run = self._run, (self.batches, now, self.waited)
+        period = (now - began) / _TIMED
+        looped = period - (self.waited - waited) / _TIMED
+        if not 0 < period < _QUICK_BATCH or looped > _QUICK_STEP or current is not self._pass:
+            return 0
+        self._stretch = Stretch(now, current.delivered, current.host.accounted, period, looped)
+        return min(_UNTIMED, int(_UNTIMED_SECONDS / period))
+
+    def _close_stretch(self, end: float | None, but: int = 0) -> None:
+        """Divide its time between the loop and the loader. Without an `end`, go by its pace."""
+        stretch, current = self._stretch, self._pass
+        if stretch is None or current is None:
+            return
+        count, accounted = current.delivered - but - stretch.step, current.host.accounted
+        end = end or min(perf_counter(), stretch.began + count * stretch.period)
+        # A long pause is the loop's own, such as a checkpoint, unless a stage has owned up to it.
+        most = accounted - stretch.accounted + count * (stretch.period + _QUICK_STEP)
+        waited = max(0.0, min(end - stretch.began - count * stretch.looped, most))
+        self.batches += count
+        self.waited, self._latest, self._stretch = self.waited + waited, end, None
+        self._run = self.batches, end, self.waited
+        if count:
+            self.waits.append((stretch.began, end, count))
 
     def ended(self, current: Pass, stopping: float | None) -> None:
-        """A pass has been closed. `stopping` is when the `next` began that found its end."""
+        """A pass has been closed. `stopping` is when `next` found its end, if it did."""
         if current is self._pass:
-            self._charge(current)
-            self._charged += current.host.accounted
-            self._skipped += len(current.host.errors)
+            if self._stretch is not None:
+                self._close_stretch(stopping)
+            if self.crews is not None:
+                self._charge_receiving(current)
+            if events := _counters.collect():
+                self.meter.count(events)
+            self._charged += (host := current.host).accounted
+            self._skipped += len(host.errors)
             self._pass = None
         if self._since is not None:
-            self._span += (stopping or (self.stamps or self.waits)[-1]) - self._since
-        self._since, self.due = None, 0.0
+            self._span += (stopping or self._latest) - self._since
+            self._since = None
         if stopping is not None:
             self.starting += perf_counter() - stopping
 
-    def fold(self) -> None:
-        if stamps := self.stamps:
-            self.stamps = []
-            self._batches += len(stamps) // 2
-            self._waited += sum(stamps[1::2]) - sum(stamps[::2])
-            self.waits.extend(stamps)
-
-    def _uncharged(self, current: Pass | None) -> float:
+    def _uncharged(self, accounted: float) -> float:
         """Take the time inside `next` that no stage has been charged with."""
-        rest = max(0.0, self.waited - self._charged - (current.host.accounted if current else 0))
+        rest = max(0.0, self.waited - self._charged - accounted)
         self._charged += rest
         return rest
 
-    def _charge(self, current: Pass) -> None:
-        self.meter.count_events()
+    def _charge_receiving(self, current: Pass) -> None:
         if not current.inline and self.meter.workers:
-            self.meter.seconds["receiving batches"] += self._uncharged(current)
+            self.meter.seconds["receiving batches"] += self._uncharged(current.host.accounted)
 
     def settle(self, plan: Plan) -> None:
-        """Bring the meter up to date."""
-        if self._pass is not None:
-            self._charge(self._pass)
+        """Bring the totals and the meter up to date."""
+        current, stretch = self._pass, self._stretch
+        if current is not None:
+            if stretch is not None:
+                self._close_stretch(None)
+                at = self._latest, current.delivered, current.host.accounted
+                self._stretch = Stretch(*at, stretch.period, stretch.looped)
+            self._charge_receiving(current)
         self.meter.settle()
-        if rest := self._untimed + self._uncharged(self._pass):
+        if rest := self._unlabelled + self._uncharged(current.host.accounted if current else 0.0):
             self.meter.seconds[untimed(plan.top)] += rest
-            self._untimed = 0.0
-
-    @property
-    def batches(self) -> int:
-        return self._batches + len(self.stamps) // 2
-
-    @property
-    def waited(self) -> float:
-        """Seconds inside `next`."""
-        self.fold()
-        return self._waited
-
-    @property
-    def rows(self) -> int:
-        """Batches that were not looked at count as the last one that was."""
-        return self._rows + self._size * (self.batches - self._counted)
+            self._unlabelled = 0.0
 
     @property
     def skipped(self) -> int:
@@ -124,5 +169,5 @@ class Ledger:
     @property
     def elapsed(self) -> float:
         """Seconds inside passes. The time between two passes is no concern of the loader's."""
-        running = 0.0 if self._since is None else (self.stamps or self.waits)[-1] - self._since
+        running = 0.0 if self._since is None else self._latest - self._since
         return self._span + running + self.starting

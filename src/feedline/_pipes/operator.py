@@ -37,7 +37,7 @@ _CHUNK = 4096
 class _Concrete(ABCMeta):
     """Planning keeps asking what an operator is, which an ABC is slow to answer."""
 
-    __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
+    __instancecheck__ = type.__instancecheck__
 
 
 class Operator(Pipe[Any], metaclass=_Concrete):
@@ -87,8 +87,8 @@ class Operator(Pipe[Any], metaclass=_Concrete):
     @property
     def _label(self) -> str:
         """Its name in errors, `explain()` and `stats()`."""
-        name, functions = _chained_name(type(self)), ", ".join(map(name_of, self._user_code))
-        return f"{name}({functions})" if functions else name
+        name, code = _chained_name(type(self)), self._user_code
+        return f"{name}({', '.join(map(name_of, code))})" if code else name
 
     @property
     def _user_code(self) -> tuple[Any, ...]:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 #: The key in a reach under which a cursor reports the streams that another rank can carry on.
 CARRIED = "carried"
 _REPLY_SECONDS = 0.002
+#: Timings go with a reply only this often, once the totals can afford to lag.
+_REPORT_SECONDS = 0.03
 _END: Any = object()
 
 
@@ -65,10 +67,15 @@ def stream(
     cursor = node.inputs[0]._open(Run(terms, host, host.trace()), state)
     entries: list[Any] = []
     sent, began = 0, perf_counter()
-    rest, accounted = untimed(node.inputs[0]), host.accounted
+    rest, accounted, opened, due = untimed(node.inputs[0]), host.accounted, began, began
 
-    def report() -> Report:
-        host.account(rest, max(0.0, perf_counter() - began - (host.accounted - accounted)))
+    def report(last: bool = True) -> Report | None:
+        nonlocal due
+        now = perf_counter()
+        host.account(rest, max(0.0, now - began - (host.accounted - accounted)))
+        if now < due and not last:
+            return None
+        due = now + min(_REPORT_SECONDS, (now - opened) / 10)
         return host.meter.drain()
 
     try:
@@ -88,7 +95,7 @@ def stream(
                 return entries, [], report()
             if len(entries) > sent // 16 or perf_counter() - began > _REPLY_SECONDS:
                 sent += len(entries)
-                yield entries, [], report()
+                yield entries, [], report(last=False)
                 entries, began, accounted = [], perf_counter(), host.accounted
     finally:
         cursor.close()
@@ -153,7 +160,8 @@ class Remote(Cursor):
             if job.replies:
                 entries, failures, report = job.replies.popleft()
                 self._grant(job)
-                host.meter.add(report)
+                if report is not None:
+                    host.meter.add(report)
                 progress += len(entries)
                 yield from self._delivered(entries)
                 host.adopt(failures)

@@ -11,6 +11,7 @@ from typing import Any
 
 from feedline import _counters
 from feedline._engine.usage import memory_of, thread_usage
+from feedline._lazy import cached_property
 
 #: The change in `thread_usage` since the last such reading, and bytes if they were read.
 Usage = tuple[float, float, int, int | None]
@@ -24,7 +25,7 @@ MAIN, COORDINATOR = "main process", "coordinator"
 HISTORY = 4096
 
 _SECONDS_TO_TIME_A_UNIT, _SECONDS_TO_TIME_AN_ITEM = 8e-6, 1e-6
-_SHARE_SPENT_ON_TIMING = 0.003
+_SHARE_SPENT_ON_TIMING = 0.001
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
@@ -67,31 +68,49 @@ class Totals:
 class Meter:
     """It belongs to one thread. `alone` says that the process is that worker's own."""
 
+    #: How long this thread has waited for workers.
+    blocked = _began = _usage_due = 0.0
+    _used, _memory_due = (0.0, 0.0, 0), float("inf")
+
     def __init__(self, name: str = MAIN, alone: bool = False) -> None:
         self.name = name
-        #: This thread's own seconds by stage, and how long it has waited for workers.
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.blocked = 0.0
-        self.counts: defaultdict[str, int] = defaultdict(int)
-        #: By stage: the units of its last whole pass on the workers.
-        self.lengths: defaultdict[int, int] = defaultdict(int)
-        self.workers: defaultdict[str, Totals] = defaultdict(Totals)
-        self.stints: deque[Stint] = deque(maxlen=HISTORY)
-        self._began = perf_counter()
         self._clocks: dict[int, Clock] = {}
-        self._used, self._usage_due = (0.0, 0.0, 0) if name == MAIN else thread_usage(), 0.0
-        self._memory_due = perf_counter() + _FIRST_MEMORY_SECONDS if alone else float("inf")
+        if name != MAIN:
+            self._began, self._used = perf_counter(), thread_usage()
+            self._memory_due = self._began + (_FIRST_MEMORY_SECONDS if alone else float("inf"))
 
-    def clock(self, slot: int, label: str) -> Clock:
-        if slot not in self._clocks:
-            self._clocks[slot] = Clock(label)
-        return self._clocks[slot]
+    @cached_property
+    def seconds(self) -> defaultdict[str, float]:
+        """This thread's own, by stage."""
+        return defaultdict(float)
+
+    @cached_property
+    def counts(self) -> defaultdict[str, int]:
+        return defaultdict(int)
+
+    @cached_property
+    def lengths(self) -> defaultdict[int, int]:
+        """By stage: the units of its last whole pass on the workers."""
+        return defaultdict(int)
+
+    @cached_property
+    def workers(self) -> defaultdict[str, Totals]:
+        return defaultdict(Totals)
+
+    @cached_property
+    def stints(self) -> deque[Stint]:
+        return deque(maxlen=HISTORY)
+
+    def clock(self, stage: Any) -> Clock:
+        if stage.slot not in self._clocks:
+            self._clocks[stage.slot] = Clock(stage._label)
+        return self._clocks[stage.slot]
 
     def add(self, report: Report) -> None:
         stints, counts = report
         self.stints.extend(stints)
         if counts:
-            _add(self.counts, counts)
+            self.count(counts)
         if self.name != MAIN:  # It only passes them on.
             return
         for name, _, seconds, usage in stints:
@@ -113,11 +132,11 @@ class Meter:
             for label, part in profile.items():
                 self.seconds[label] += unreported * part / (whole or 1)
             clock.reported = clock.total
-        self.count_events()
-
-    def count_events(self) -> None:
         if events := _counters.collect():
-            _add(self.counts, events)
+            self.count(events)
+
+    def count(self, events: dict[str, int]) -> None:
+        _add(self.counts, events)
 
     def drain(self) -> Report:
         self.settle()

@@ -78,8 +78,10 @@ class Plan:
             elif node._label:
                 self.operators.append(node)
         self.sources = {node._number: node for node in self.operators if not node.inputs}
+        self._batchers = [node for node in self.operators if isinstance(node, Batcher)]
+        self.batch_sizes = [node.batch_size for node in self._batchers]
 
-    @property
+    @cached_property
     def stays(self) -> bool:
         """Whether it has nothing for a worker to do."""
         return all(isinstance(node, Stage) and node.stays for node in self.nodes.values())
@@ -98,13 +100,7 @@ class Plan:
     @cached_property
     def batches_shares(self) -> bool:
         """Whether batches are made after the split over ranks, rather than dealt out whole."""
-        return any(
-            isinstance(node, Batcher) and "ranks" in node._private for node in self.operators
-        )
-
-    @cached_property
-    def batch_sizes(self) -> list[int]:
-        return [node.batch_size for node in self.operators if isinstance(node, Batcher)]
+        return any("ranks" in node._private for node in self._batchers)
 
     @cached_property
     def repeatable(self) -> bool:
@@ -117,10 +113,8 @@ class Plan:
     @cached_property
     def fingerprint(self) -> list[str]:
         """What a saved position depends on, apart from the size of the last batches."""
-        last = next((n for n in reversed(self.operators) if isinstance(n, Batcher)), None)
-        return [
-            text for node in self.operators if (text := _described(node, sized=node is not last))
-        ]
+        last = self._batchers[-1] if self._batchers else None
+        return [text for node in self.operators if (text := _described(node, node is not last))]
 
     @cached_property
     def files(self) -> list[str]:
@@ -128,7 +122,7 @@ class Plan:
         return [
             (node.rows if isinstance(node, RowSource) else node.shards).digest
             for node in self.operators
-            if isinstance(node, RowSource | ShardList)
+            if isinstance(node, (RowSource, ShardList))
         ]
 
     def claim(self) -> None:

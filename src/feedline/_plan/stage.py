@@ -145,8 +145,9 @@ def compute(
     """
     host: Host = run.host
     trace, indexed, fused, chunk = run.trace, stage.indexed, stage.fused, stage.chunk
-    seeder, seed = stage.seeder(host, shields), run.seed_of(stage)
-    clock = host.meter.clock(stage.slot, stage._label) if stage.clocked else None
+    seeder = stage.seeder(host, shields)
+    seed = run.seed_of(stage) if seeder else 0
+    clock = host.meter.clock(stage) if stage.clocked else None
     allocate = host.place.pool.allocate if stage.collates else None
     careful = trace.witness is not None
     filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags

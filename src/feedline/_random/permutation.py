@@ -27,11 +27,13 @@ def permute(positions: Indices, size: int, seed: int) -> Indices:
     """The values at these positions of the permutation of `range(size)` that the seed picks."""
     if size <= _SORTED_UP_TO:
         return _small_order(size, seed)[positions]
-    network = _network(size, seed)
-    values = _feistel(positions, *network)
+    bits = (size.bit_length() + 1) // 2
+    keys = [word(seed, at) for at in range(2 * _ROUNDS)]
+    words = _words(-(-size >> bits), 32 - bits, 2**bits - 1, *keys)
+    values = _feistel(positions, bits, words)
     # The network covers a little more than the range. Going round again keeps it a bijection.
     while len(outside := (values >= size).nonzero()[0]):
-        values[outside] = _feistel(values[outside], *network)
+        values[outside] = _feistel(values[outside], bits, words)
     return values
 
 
@@ -43,16 +45,10 @@ def _words(*values: int) -> list[Words]:
 _ONE, _FIRST, _FIRST_SHIFT, _SECOND, _SECOND_SHIFT = _words(1, 0x9E3779B1, 15, 0x85EBCA77, 13)
 
 
-def _network(size: int, seed: int) -> tuple[int, list[Words]]:
-    bits = (size.bit_length() + 1) // 2
-    keys = (word(seed, at) for at in range(2 * _ROUNDS))
-    return bits, _words(-(-size >> bits), 32 - bits, *keys)
-
-
 def _feistel(values: Indices, bits: int, words: list[Words]) -> Indices:
     """Permute a grid of `rows` by `2**bits` cells, by shifting rows and columns in turn."""
-    rows, spare_bits, *keys = words
-    row, column = (values >> bits).astype(np.uint32), (values & 2**bits - 1).astype(np.uint32)
+    rows, spare_bits, low_bits, *keys = words
+    row, column = (values >> bits).astype(np.uint32), values.astype(np.uint32) & low_bits
     for column_key, row_key in zip(keys[::2], keys[1::2], strict=True):
         column ^= _scramble(row, column_key) >> spare_bits
         row += _scramble(column, row_key) >> _ONE

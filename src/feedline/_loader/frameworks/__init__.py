@@ -53,6 +53,9 @@ class _Sentry:
     def __set__(self, loader: Any, value: Any) -> None:
         vars(loader)[self._name] = value
 
+    def __delete__(self, loader: Any) -> None:
+        del vars(loader)[self._name]
+
     def __get__(self, loader: Any, owner: type | None = None) -> Any:
         if loader is None:
             return self
