@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline._collate.gather import _Gatherer
 from feedline._counters import count
 
 
@@ -191,6 +192,17 @@ def test_a_rare_pause_among_quick_batches_is_charged_to_its_owner(planted, worke
     stats = loader.stats()
     assert (stats.wait_fraction > 0.5) == (planted == "nap"), stats
     assert (stats.bottleneck == "training loop") == (planted != "nap"), stats
+
+
+def test_frequent_pauses_of_a_gather_are_not_blamed_on_the_loop(monkeypatch):
+    def paging_in(self, indices):
+        if indices[0] % 100 == 50:
+            time.sleep(0.05)
+        return indices
+
+    monkeypatch.setattr(_Gatherer, "__call__", paging_in)
+    stats = measured(fl.DataLoader(torch.arange(3000)))
+    assert stats.bottleneck == "read(Tensor)" and stats.wait_fraction > 0.75
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")

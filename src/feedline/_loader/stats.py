@@ -42,7 +42,7 @@ class Ledger:
         #: The start and end of each of the latest waits, with 0, or stretches, with their batches.
         self.waits: deque[tuple[float, float, int]] = deque(maxlen=HISTORY)
         #: The totals leave out an open stretch, until `settle`.
-        self.batches = self.passes = self._skipped = 0
+        self.batches = self.passes = self._skipped = self._wary_until = 0
         #: Seconds inside `next`, the part of them for first batches, and around passes.
         self.waited = self.first_waits = self.starting = 0.0
         #: The rows of the first `_counted` batches, and the size of the last of those.
@@ -80,7 +80,7 @@ class Ledger:
             self._since, self._run = began, (self.batches, now, self.waited)
             self.passes += 1
             self.first_waits += now - began
-        elif self.batches - self._run[0] >= _TIMED:
+        elif self.batches - self._run[0] >= _TIMED and self.batches >= self._wary_until:
             return self._open_stretch(current, now)
         return 0
 
@@ -96,9 +96,9 @@ class Ledger:
         return self._rows + size * (self.batches - self._counted)
 
     def _open_stretch(self, current: Pass, now: float) -> int:
-        (_, began, waited), self._run = self._run, (self.batches, now, self.waited)
-        period = (now - began) / _TIMED
-        looped = period - (self.waited - waited) / _TIMED
+        (first, began, waited), self._run = self._run, (self.batches, now, self.waited)
+        period = (now - began) / (self.batches - first)
+        looped = period - (self.waited - waited) / (self.batches - first)
         if not 0 < period < _QUICK_BATCH or looped > _QUICK_STEP or current is not self._pass:
             return 0
         self._stretch = Stretch(now, current.delivered, current.host.accounted, period, looped)
@@ -113,7 +113,9 @@ class Ledger:
         end = end or min(perf_counter(), stretch.began + count * stretch.period)
         # A long pause is the loop's own, such as a checkpoint, unless a stage has owned up to it.
         most = accounted - stretch.accounted + count * (stretch.period + _QUICK_STEP)
-        waited = max(0.0, min(end - stretch.began - count * stretch.looped, most))
+        waited = max(0.0, end - stretch.began - count * stretch.looped)
+        if waited > most:  # Should that happen again, its owner will be known.
+            waited, self._wary_until = most, self.batches + 20 * _UNTIMED
         self.batches += count
         self.waited, self._latest, self._stretch = self.waited + waited, end, None
         self._run = self.batches, end, self.waited
