@@ -5,6 +5,7 @@ takes the timing out from the outside.
 """
 
 import argparse
+import gc
 import mmap
 import multiprocessing
 import os
@@ -12,12 +13,11 @@ import sys
 import tempfile
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from benchmarks import paired
 from benchmarks.rows import ROWS
@@ -39,17 +39,24 @@ def without_timing() -> list[tuple[Any, str, Any]]:
     from feedline._loader import loader
     from feedline._pipes import concurrent, reading, shuffling
     from feedline._plan.host import Host
-    from feedline._plan.meter import Meter
+    from feedline._plan.meter import Meter, WorkerMeter
     from feedline._plan.stage import Stage
 
-    shared = loader.Ledger()
+    # Changing `Ledger` itself would undo the interpreter's tuning of it, and so add to its cost.
+    class Untimed(loader.Ledger):
+        def started(self, current: Any, began: float) -> int:
+            return sys.maxsize
+
+        def ended(self, current: Any, stopping: float | None) -> None:
+            pass
+
+    shared = Untimed()
     unclocked = property(lambda _: False, lambda stage, value: vars(stage).update(clocked=value))
     return [
         (loader, "Ledger", lambda: shared),
-        (loader.Ledger, "started", lambda *_: sys.maxsize),
-        (loader.Ledger, "ended", nothing),
+        *((one, "__class__", Untimed) for one in gc.get_objects() if type(one) is loader.Ledger),
         (Stage, "clocked", unclocked),
-        (Meter, "drain", nothing),
+        (WorkerMeter, "drain", nothing),
         (Meter, "add", nothing),
         (Host, "account", nothing),
         (Host, "charged", lambda _, label, items: items),
@@ -64,8 +71,7 @@ class Switch:
         from feedline._plan.meter import Meter
         from feedline._plan.resident import Resident
 
-        self._off, self._undo = mmap.mmap(-1, 1), ExitStack()
-        self._changes, self._applied = without_timing(), 0
+        self._off, self._applied = mmap.mmap(-1, 1), 0
         host_for, add = Resident.host_for, Meter.add
 
         def following(*args: Any, **options: Any) -> Any:
@@ -75,17 +81,23 @@ class Switch:
         Resident.host_for = following
         # A reply may be from before the last change.
         Meter.add = lambda meter, report: report and add(meter, report)
+        self.survey()
+
+    def survey(self) -> None:
+        """Find what there is to change. To be called with the timing on."""
+        self._changes = [
+            (owner, name, getattr(owner, name), off) for owner, name, off in without_timing()
+        ]
 
     def set(self, timed: bool) -> None:
         self._off[0] = not timed
         self._follow()
 
     def _follow(self) -> None:
-        if self._applied != (off := self._off[0]):
-            self._applied = off
-            self._undo.close()
-            for change in self._changes if off else ():
-                self._undo.enter_context(patch.object(*change))
+        if self._applied != (is_off := self._off[0]):
+            self._applied = is_off
+            for owner, name, on, off in self._changes:
+                setattr(owner, name, off if is_off else on)
 
 
 def one_pass(loader: Loader) -> None:
@@ -111,6 +123,7 @@ class Trial:
             return min(paired.seconds(partial(one_pass, loader)) for _ in range(3)), setting, loader
 
         seconds, setting, loader = min(map(tried, ours.settings), key=lambda trial: trial[0])
+        switch.survey()
         run, repeats = partial(one_pass, loader), max(1, round(TURN_SECONDS / seconds))
 
         def turn(timed: bool) -> float:
@@ -128,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stats_cost", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="default: every row that times whole passes")
-    add("--seconds", type=float, default=60, help="the time to spend on each row")
+    add("--seconds", type=float, default=45, help="the time to spend on each row")
     add("--scale", type=float, default=1, help="multiply each row's number of samples")
     add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
     options = parser.parse_intermixed_args()

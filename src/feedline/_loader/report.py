@@ -16,7 +16,7 @@ from feedline._engine.usage import memory_of
 from feedline._loader.recipe import Recipe
 from feedline._loader.stats import Ledger
 from feedline._plan.explain import explain
-from feedline._plan.meter import COORDINATOR, MAIN, Totals
+from feedline._plan.meter import COORDINATOR, HISTORY, MAIN, Totals
 from feedline._plan.plan import Plan
 from feedline._plan.table import Tabular
 from feedline._random.owned import attributes
@@ -69,7 +69,8 @@ class Stats(Tabular):
         self.notes = [] if settings.executor == "thread" else list(_large_lists(recipe, plan))
         self.bottleneck, self.advice = self._verdict(ledger, recipe, plan)
         offset = time.time() - time.perf_counter()
-        self._waits = [(start + offset, stop + offset, n) for start, stop, n in ledger.waits]
+        waits = ledger.waits[-HISTORY:]
+        self._waits = [(start + offset, stop + offset, count) for start, stop, count in waits]
         self._stints = list(meter.stints)
         self.title = (
             f"{self.batches:,} batches in {self.seconds:,.2f} s with {self.workers} workers: "

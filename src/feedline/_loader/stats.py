@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
 
 #: Rows are counted for one batch in so many seconds, and first after fewer.
-_COUNT_SECONDS, _FIRST_COUNT_SECONDS = 0.02, 0.0005
+_COUNT_SECONDS, _FIRST_COUNT_SECONDS = 0.02, 0.002
 #: Where batches, and the loop's steps between them, are quicker than this, only a few are timed.
 _QUICK_BATCH, _QUICK_STEP, _TIMED = 5e-4, 1e-4, 6
 #: The most of them that then go untimed. A prime, so that it falls in with no task size.
@@ -40,7 +39,7 @@ class Ledger:
         self.meter = Meter()
         self.crews: Callable[[], Crews | None] | None = None
         #: The start and end of each of the latest waits, with 0, or stretches, with their batches.
-        self.waits: deque[tuple[float, float, int]] = deque(maxlen=HISTORY)
+        self.waits: list[tuple[float, float, int]] = []
         #: The totals leave out an open stretch, until `settle`.
         self.batches = self.passes = self._skipped = self._wary_until = 0
         #: Seconds inside `next`, the part of them for first batches, and around passes.
@@ -53,8 +52,8 @@ class Ledger:
         #: The batches, the time and the seconds waited where this run of timed batches began.
         self._run = 0, 0.0, 0.0
         self._charged = self._unlabelled = 0.0
-        #: The length of finished runs of deliveries, and the start and end of the current one.
-        self._span = self._latest = 0.0
+        #: The length of finished runs of deliveries, and the start of the current one.
+        self._span = 0.0
         self._since: float | None = None
 
     def started(self, current: Pass, began: float) -> int:
@@ -72,10 +71,12 @@ class Ledger:
         if self._stretch is not None and current is self._pass:
             self._close_stretch(began, but=1)
         self.batches += 1
-        self.waited, self._latest = self.waited + now - began, now
+        self.waited += now - began
         self.waits.append((began, now, 0))
         if now >= self._count_due:
             self._count_rows(batch, now)
+            if len(self.waits) > 2 * HISTORY:
+                del self.waits[:-HISTORY]
         if self._since is None:
             self._since, self._run = began, (self.batches, now, self.waited)
             self.passes += 1
@@ -117,7 +118,7 @@ class Ledger:
         if waited > most:  # Should that happen again, its owner will be known.
             waited, self._wary_until = most, self.batches + 20 * _UNTIMED
         self.batches += count
-        self.waited, self._latest, self._stretch = self.waited + waited, end, None
+        self.waited, self._stretch = self.waited + waited, None
         self._run = self.batches, end, self.waited
         if count:
             self.waits.append((stretch.began, end, count))
@@ -135,7 +136,7 @@ class Ledger:
             self._skipped += len(host.errors)
             self._pass = None
         if self._since is not None:
-            self._span += (stopping or self._latest) - self._since
+            self._span += (stopping or self.waits[-1][1]) - self._since
             self._since = None
         if stopping is not None:
             self.starting += perf_counter() - stopping
@@ -156,7 +157,7 @@ class Ledger:
         if current is not None:
             if stretch is not None:
                 self._close_stretch(None)
-                at = self._latest, current.delivered, current.host.accounted
+                at = self.waits[-1][1], current.delivered, current.host.accounted
                 self._stretch = Stretch(*at, stretch.period, stretch.looped)
             self._charge_receiving(current)
         self.meter.settle()
@@ -171,5 +172,5 @@ class Ledger:
     @property
     def elapsed(self) -> float:
         """Seconds inside passes. The time between two passes is no concern of the loader's."""
-        running = 0.0 if self._since is None else self._latest - self._since
+        running = 0.0 if self._since is None else self.waits[-1][1] - self._since
         return self._span + running + self.starting

@@ -76,7 +76,7 @@ def stream(
         if now < due and not last:
             return None
         due = now + min(_REPORT_SECONDS, (now - opened) / 10)
-        return host.meter.drain()
+        return resident.meter.drain()
 
     try:
         while True:

@@ -66,18 +66,14 @@ class Totals:
 
 
 class Meter:
-    """It belongs to one thread. `alone` says that the process is that worker's own."""
+    """It belongs to one thread. A short pass uses few of its totals, so each is made on demand."""
 
     #: How long this thread has waited for workers.
-    blocked = _began = _usage_due = 0.0
-    _used, _memory_due = (0.0, 0.0, 0), float("inf")
+    blocked = 0.0
 
-    def __init__(self, name: str = MAIN, alone: bool = False) -> None:
-        self.name = name
-        self._clocks: dict[int, Clock] = {}
-        if name != MAIN:
-            self._began, self._used = perf_counter(), thread_usage()
-            self._memory_due = self._began + (_FIRST_MEMORY_SECONDS if alone else float("inf"))
+    @cached_property
+    def _clocks(self) -> dict[int, Clock]:
+        return {}
 
     @cached_property
     def seconds(self) -> defaultdict[str, float]:
@@ -111,8 +107,9 @@ class Meter:
         self.stints.extend(stints)
         if counts:
             self.count(counts)
-        if self.name != MAIN:  # It only passes them on.
-            return
+        self._enter(stints)
+
+    def _enter(self, stints: list[Stint]) -> None:
         for name, _, seconds, usage in stints:
             totals = self.workers[name]
             _add(totals.seconds, seconds)
@@ -137,6 +134,18 @@ class Meter:
 
     def count(self, events: dict[str, int]) -> None:
         _add(self.counts, events)
+
+
+class WorkerMeter(Meter):
+    """`alone` says that the process is this worker's own."""
+
+    def __init__(self, name: str, alone: bool) -> None:
+        self.name, self._began = name, perf_counter()
+        self._used, self._usage_due = thread_usage(), 0.0
+        self._memory_due = self._began + (_FIRST_MEMORY_SECONDS if alone else float("inf"))
+
+    def _enter(self, stints: list[Stint]) -> None:
+        """A coordinator only passes them on."""
 
     def drain(self) -> Report:
         self.settle()

@@ -15,7 +15,7 @@ from feedline._engine.threads import ThreadCrew
 from feedline._pipes.operator import Operator
 from feedline._pipes.run import Terms
 from feedline._plan.host import Host, Place, Settings
-from feedline._plan.meter import COORDINATOR, Meter
+from feedline._plan.meter import COORDINATOR, WorkerMeter
 from feedline._random.globals import seed_as_worker
 
 
@@ -46,7 +46,7 @@ class Resident:
         self._host: Host | None = None
         self._pass: tuple[int, int] | None = None
         lone = info.Info(0, 1, seed, brief.dataset)
-        meter = Meter(
+        meter = self.meter = WorkerMeter(
             COORDINATOR if coordinates else f"worker {number}", settings.executor != "thread"
         )
         place = self._place = Place(settings, meter, worker=number, tell=tell, base_seed=seed)

@@ -63,9 +63,9 @@ def work(
         if piece[1] and unit is units[-1]:
             break
         if not piece[1] or perf_counter() - began > 4 * _TASK_SECONDS:
-            yield pieces, perf_counter() - began, host.meter.drain()
+            yield pieces, perf_counter() - began, resident.meter.drain()
             pieces, began = [], perf_counter()
-    return pieces, perf_counter() - began, host.meter.drain()
+    return pieces, perf_counter() - began, resident.meter.drain()
 
 
 @dataclass(slots=True)
