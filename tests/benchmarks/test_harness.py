@@ -108,3 +108,29 @@ def test_a_run_becomes_a_table(tmp_path):
     page = report.with_section(page, report.section(run, "chart.svg"))
     assert page.startswith("before") and page.endswith("after\n") and "stale" not in page
     assert records["verdict"]["measured"] in page
+
+
+SWITCHED = """
+import multiprocessing
+import feedline as fl
+from benchmarks.stats_cost import Switch
+
+multiprocessing.set_start_method("fork")
+switch = Switch()
+loader = fl.DataLoader(list(range(40)), 4, num_workers=1, persistent_workers=True)
+list(loader)
+switch.survey()
+for timed in (False, True):
+    before = loader.stats()
+    switch.set(timed)
+    assert len(list(loader)) == 10
+    switch.set(True)
+    after = loader.stats()
+    assert after.batches - before.batches == 10 * timed
+    assert (after.stages["collate"] > before.stages["collate"]) == timed
+"""
+
+
+def test_the_cost_of_timing_is_measured_against_a_loader_that_times_nothing():
+    done = subprocess.run([sys.executable, "-c", SWITCHED], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
