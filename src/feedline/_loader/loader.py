@@ -77,6 +77,8 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
     _iterator: Batches | None = None  # type: ignore[assignment]
     _last_recipe: Recipe | None = None
     _promised: int | None = None
+    _auto: bool
+    _shuffle: bool | None
     _ledger: Ledger
     _referee: Referee | None
     _pool: Pool
@@ -146,7 +148,6 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
             batch_size = None if graph is not None and graph._batched else 1
         if graph is not None:
             _check_for_pipe(sampler, batch_sampler, drop_last and batch_size is None)
-        self._auto, self._shuffle = num_workers == "auto", None if graph is None else shuffle
         if torch_pipe := isinstance(dataset, data.IterDataPipe):
             dataset = apply_shuffle_settings(dataset, shuffle)
         super().__init__(
@@ -182,6 +183,8 @@ class DataLoader(Hosted, data.DataLoader[T_co]):
             max_errors=max_errors,
             device=None if device is None else torch.device(device),
             output=output,
+            _auto=num_workers == "auto",
+            _shuffle=None if graph is None else shuffle,
         )
         readers = [dataset] if graph is None else [c for n in walk(graph) for c in n._user_code]
         followers = followers_of(samplers=[self._index_sampler], readers=readers)

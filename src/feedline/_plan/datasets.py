@@ -129,7 +129,8 @@ class Fetch(Stateless):
         self.fn = Collation() if self._collates else fn
         if fn is torch.utils.data.default_convert:
             self.fn = default_convert
-        self.gather = gatherer(dataset) if self._collates else None
+        gathers = self._collates and type(dataset) not in (list, tuple, range)
+        self.gather = gatherer(dataset) if gathers else None
         #: Whether it only looks samples up and collates them, which needs no care for each one.
         self.looks_up = self._collates and type(dataset) in CONTAINERS
         self._keys_are_ours = isinstance(keys, KeyBatches)

@@ -95,9 +95,10 @@ class Stage(Operator):
     @cached_property
     def chunk(self) -> int | None:
         """The most outputs in a piece, if a unit may have very many."""
-        if not any(operator._expands for operator in self.fused):
-            return None
-        return 1 if self.top._opens_files else 128
+        for operator in self.fused:
+            if operator._expands:
+                return 1 if self.top._opens_files else 128
+        return None
 
     @cached_property
     def collates(self) -> bool:

@@ -12,7 +12,7 @@ Words = NDArray[np.uint32]
 
 # A Feistel network is measurably biased on tiny domains; these are cheap to sort instead.
 _SORTED_UP_TO = 2**14
-_ROUNDS = 3
+_ROUNDS, _FOLD = 3, 13
 
 
 def random_order(size: int, seed: int) -> Indices:
@@ -42,7 +42,7 @@ def _words(*values: int) -> list[Words]:
     return [np.array(value & 0xFFFFFFFF, np.uint32) for value in values]
 
 
-_ONE, _FIRST, _FIRST_SHIFT, _SECOND, _SECOND_SHIFT = _words(1, 0x9E3779B1, 15, 0x85EBCA77, 13)
+_ONE, _FIRST, _FIRST_SHIFT, _SECOND, _SECOND_SHIFT = _words(1, 0x9E3779B1, 15, 0x85EBCA77, _FOLD)
 
 
 def _feistel(values: Indices, bits: int, words: list[Words]) -> Indices:
@@ -50,9 +50,12 @@ def _feistel(values: Indices, bits: int, words: list[Words]) -> Indices:
     rows, spare_bits, low_bits, *keys = words
     row, column = (values >> bits).astype(np.uint32), values.astype(np.uint32) & low_bits
     for column_key, row_key in zip(keys[::2], keys[1::2], strict=True):
-        column ^= _scramble(row, column_key) >> spare_bits
-        row += _scramble(column, row_key) >> _ONE
-        row -= row // rows * rows  # NumPy vectorises division by a constant, but not `%`.
+        # Folding leaves the top bits as they are, and a small grid uses no others.
+        mixed = _scramble(row, column_key)
+        column ^= (mixed if bits <= _FOLD else _folded(mixed)) >> spare_bits
+        row += _folded(_scramble(column, row_key)) >> _ONE
+        # NumPy vectorises division by a constant, but not `%`.
+        row = row % rows if len(row) < 256 else row - row // rows * rows
     return np.asarray(row.astype(np.int64) << bits | column)
 
 
@@ -61,5 +64,9 @@ def _scramble(words: Words, key: Words) -> Words:
     mixed *= _FIRST
     mixed ^= mixed >> _FIRST_SHIFT
     mixed *= _SECOND
+    return mixed
+
+
+def _folded(mixed: Words) -> Words:
     mixed ^= mixed >> _SECOND_SHIFT
     return mixed
