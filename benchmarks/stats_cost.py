@@ -27,7 +27,7 @@ from benchmarks.spec import Job, Loader, Setting, Unavailable
 from benchmarks.tables import markdown
 
 LIMIT = 0.02
-TURN_SECONDS = 0.3
+TURN_SECONDS = 0.03
 
 
 def nothing(*_: Any) -> None:
