@@ -187,7 +187,8 @@ def test_workers_are_added_for_a_waiting_loop_and_idled_for_a_slow_one(monkeypat
     pipe = fl.pipe(range(10**6)).map(slow_pid).batch(1)
     with fl.DataLoader(pipe, num_workers="auto") as loader:
         batches = iter(loader)
-        assert len({batch[0] for batch in itertools.islice(batches, 400)}) == 3
+        makers = {batch[0] for batch in itertools.islice(batches, 400)}
+        assert len(makers - {os.getpid()}) == 3  # On a busy machine, the trainer gets a trial too.
         for _ in itertools.islice(batches, 600):
             time.sleep(0.01)
             if loader.stats().workers < 3:

@@ -59,6 +59,20 @@ def limit_later_libraries() -> None:
     os.environ.update(_ONE_THREAD)
 
 
+#: Whether OpenCV was loaded before this process was forked. Resizing its pool would then wait for
+#: threads that stayed behind.
+_opencv_inherited = False
+
+
+def _note_fork() -> None:
+    global _opencv_inherited
+    _opencv_inherited = "cv2" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 @contextmanager
 def single_threaded(forking: bool) -> Iterator[None]:
     """Start workers within this. A pool that is resized after a fork can hang or spin."""
@@ -71,7 +85,8 @@ def single_threaded(forking: bool) -> Iterator[None]:
         limit_later_libraries()
         if forking:
             undo.enter_context(_blas(len(sys.modules)).limit(limits=1))
-            if (cv2 := sys.modules.get("cv2")) is not None and cv2.getNumThreads() > 1:
+            cv2 = None if _opencv_inherited else sys.modules.get("cv2")
+            if cv2 is not None and cv2.getNumThreads() > 1:
                 undo.callback(cv2.setNumThreads, cv2.getNumThreads())
                 cv2.setNumThreads(1)
         yield
