@@ -7,12 +7,15 @@ import time
 from collections import defaultdict
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import feedline as fl
 from feedline._collate.gather import _Gatherer
 from feedline._counters import count
+from feedline._pipes.sources import RowSource
 
 
 def pause(planted, here):
@@ -87,6 +90,29 @@ def test_a_delay_around_a_dataset_is_named(planted, name, workers):
     assert f"Bottleneck: {name}" in str(stats)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda rows: rows,
+        lambda rows: rows.shuffle(),
+        lambda rows: rows.shuffle().header(400).cycle(2),
+        lambda rows: rows.set_length(512).map(str.strip, input_col="text").shuffle(),
+    ],
+    ids=["plain", "shuffled", "cycled", "mapped"],
+)
+def test_a_slow_read_of_whole_columns_is_named(tmp_path, monkeypatch, steps, workers):
+    def slowly(self, positions, run, read=RowSource._table):
+        time.sleep(0.05)
+        return read(self, positions, run)
+
+    pq.write_table(pa.table({"text": ["a"] * 512}), tmp_path / "rows.parquet")
+    monkeypatch.setattr(RowSource, "_table", slowly)
+    pipe = steps(fl.read_parquet(tmp_path / "rows.parquet")).batch(8).collate()
+    loader = fl.DataLoader(pipe, num_workers=workers, executor="thread")
+    assert "read_parquet" in measured(loader).bottleneck, loader.stats()
+
+
 def test_a_slow_function_in_a_stateful_step_is_named_and_workers_are_not_advised():
     pipe = fl.pipe(range(120)).groupby(partial(augment, "map"), group_size=1)
     stats = measured(fl.DataLoader(pipe, batch_size=None, num_workers=2))
@@ -140,6 +166,8 @@ def test_a_large_plain_list_is_named():
         assert "Paths.paths is a plain list of 60,000 items" in report(dataset)
     assert "PackedList" in report(fl.pipe(plain.paths))
     assert "PackedList" not in report(Paths(fl.PackedList))
+    vocab = fl.text.build_vocab_from_iterator([plain.paths])
+    assert "PackedList" not in report(fl.pipe([["0.jpg"]]).map(vocab))
 
 
 def test_retries_restarts_and_skips_reach_the_trainer(tmp_path):

@@ -238,4 +238,9 @@ def _large_lists(recipe: Recipe, plan: Plan) -> Iterator[str]:
             queue.extend((f"{name}[{key!r}]", one) for key, one in value.items())
         elif not isinstance(value, type | type(os)):
             owner = type(value).__name__
-            queue.extend((f"{owner}.{key}", one) for key, one in attributes(value).items())
+            ours = type(value).__module__.startswith("feedline.text")
+            fields = attributes(value).items()
+            # Nobody can wrap a vocabulary's own lists.
+            queue.extend(
+                (f"{owner}.{key}", one) for key, one in fields if not (ours and type(one) is list)
+            )

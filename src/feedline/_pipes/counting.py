@@ -65,7 +65,7 @@ class Passing(Stateless):
         return self.inputs[0]._tabular
 
     def _table(self, positions: Indices, run: Run) -> Any:
-        return self.inputs[0]._table(positions, run)
+        return run.table(self.inputs[0], positions)
 
     def _apply(self, items: Iterator[Any], run: Run) -> Iterator[Any]:
         return items

@@ -63,7 +63,7 @@ class Cycler(Operator):
         passes, within = np.divmod(positions, max(1, self.inputs[0]._count(run)))
         if passes.min() != passes.max():
             return None
-        return self.inputs[0]._table(within, _pass(run, int(passes[0])))
+        return _pass(run, int(passes[0])).table(self.inputs[0], within)
 
     def _open(self, run: Run, state: State) -> Cursor:
         return _Passes(self, run, state)

@@ -169,7 +169,7 @@ class Mapper(Calling):
     def _table(self, positions: Indices, run: Run) -> pa.Table | None:
         import pyarrow as pa
 
-        if (table := timed_table(self.inputs[0], positions, run)) is None:
+        if (table := run.table(self.inputs[0], positions)) is None:
             return None
         columns = dict(zip(table.column_names, table.columns, strict=True))
         arrays = [columns[key].combine_chunks() for key in as_list(self.input_col)]
@@ -208,16 +208,12 @@ class Mapper(Calling):
         return results
 
 
-def timed_table(pipe: Operator, positions: Indices, run: Run) -> pa.Table | None:
-    return next(run.timed(pipe, (pipe._table(positions, run) for _ in range(1))))
-
-
 def table_of(pipe: Operator, positions: Indices, run: Run) -> pa.Table | None:
     """These rows of a pipe as a table, or None if they have to be computed one by one."""
     if not pipe._tabular or run.trace.witness is not None:
         return None
     try:
-        return timed_table(pipe, positions, run)
+        return run.table(pipe, positions)
     except Exception:
         return None  # Row by row, the error comes again with the row that causes it.
 

@@ -292,7 +292,7 @@ class Reindex(Operator):
         return run.fetch(self.inputs[0], self._positions(positions, run))
 
     def _table(self, positions: Indices, run: Run) -> pa.Table | None:
-        return self.inputs[0]._table(self._positions(positions, run), run)
+        return run.table(self.inputs[0], self._positions(positions, run))
 
     def _open(self, run: Run, state: State) -> Cursor:
         return Seeking(self, run, state) if self._indexed else super()._open(run, state)

@@ -17,6 +17,8 @@ from feedline._pipes.cursor import Reach
 from feedline._random.seeds import derive
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from feedline._pipes.operator import Indices, Operator
 
 
@@ -173,6 +175,10 @@ class Run:
     def fetch(self, operator: Operator, positions: Indices) -> Iterator[Any]:
         """The items of an indexed input at these positions, computed as they are asked for."""
         return self.timed(operator, operator._fetch(positions, self))
+
+    def table(self, operator: Operator, positions: Indices) -> pa.Table | None:
+        """The same items as the rows of a table, if that is possible."""
+        return next(self.timed(operator, map(operator._table, [positions], [self])))
 
     def follow(
         self, source: Operator | None, items: Sequence[Any], keys: Sequence[Any] | None = None
