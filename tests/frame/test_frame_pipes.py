@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +8,7 @@ from resuming import check_resumes, run_ranks
 
 import feedline as fl
 from feedline.datapipes.iter import DataFrameMaker, IterableWrapper, ParquetDataFrameLoader
+from feedline.frame import DataFrame
 from feedline.frame import dtypes as dt
 
 VALUES = dt.Struct([dt.Field("values", dt.int32)])
@@ -91,3 +93,12 @@ def test_padding_rows_of_a_frame_are_marked():
     ranks = [fl.DataLoader(frames, shard=(rank, 2)) for rank in range(2)]
     real = [value for rank in ranks for frame in rank for value in values(frame[: fl.valid(frame)])]
     assert sorted(real) == list(range(7))
+
+
+@pytest.mark.parametrize("conversion", [None, {"values": lambda column: column.to_tensor()}])
+def test_small_frames_go_to_a_worker_only_for_users_code(conversion):
+    frames = fl.pipe([(i,) for i in range(10)]).dataframe(8, dtype=VALUES).rebatch(3)
+    pipe = frames.map(partial(DataFrame.to_tensor, conversion=conversion))
+    loader = fl.DataLoader(pipe, batch_size=None, num_workers=2)
+    assert ("cheaper than" in loader.explain().steps[-1].why) == (conversion is None)
+    assert [value for batch in loader for value in batch.values.tolist()] == list(range(10))

@@ -4,6 +4,7 @@ import itertools
 import random
 import tracemalloc
 from collections import Counter
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import feedline as fl
 from feedline._random import globals as global_generators
 from feedline._random.inert import may_draw
 from feedline._random.permutation import permute
+from feedline.frame import DataFrame, PadSequence
 
 MODULE_RNG = np.random.default_rng(0)
 
@@ -222,3 +224,12 @@ def test_only_plain_arithmetic_goes_without_reseeding():
     drawing = [draws, dataset, next, lambda i: dataset[i], lambda pair: pair[0][pair[1]]]
     drawing += [lambda fn: fn(), lambda row: row.noise, lambda items: [*items], lambda i, d=1: d]
     assert all(map(may_draw, drawing))
+
+
+def test_our_conversions_go_without_reseeding_unless_they_carry_users_code():
+    to_tensor = DataFrame.to_tensor
+    assert not may_draw(partial(to_tensor, conversion={"a": PadSequence()}))
+    assert not may_draw(partial(fl.text.functional.to_tensor, padding_value=1))
+    assert may_draw(partial(to_tensor, conversion={"a": PadSequence(), "b": draws}))
+    assert may_draw(wraps(to_tensor)(lambda frame: draws(frame)))
+    assert may_draw(partial(draws, 1))

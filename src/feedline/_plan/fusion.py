@@ -16,6 +16,7 @@ from feedline._pipes.sharding import ShardingRoundRobinDispatcher, Split
 from feedline._pipes.shuffling import Interleaved
 from feedline._pipes.sources import RowSource, ShardReader
 from feedline._plan.stage import Stage
+from feedline._random.inert import is_inert
 
 
 class Downstream(NamedTuple):
@@ -132,7 +133,8 @@ def _why_local(stage: Stage, base: Operator, sequential: bool) -> str:
         return "not replicable"
     reads = any(isinstance(node, RowSource | ShardReader) for node in stage.operators)
     parses = stage.chunk and not base._batched
-    if not (stage._user_code or reads or parses or (stage.indexed and stage.collates)):
+    works = stage._user_code and (stage.indexed or not all(map(is_inert, stage._user_code)))
+    if not (works or reads or parses or (stage.indexed and stage.collates)):
         return "cheaper than sending its items to a worker"
     return ""
 
