@@ -16,6 +16,7 @@ import feedline as fl
 from feedline._collate.gather import _Gatherer
 from feedline._counters import count
 from feedline._pipes.sources import RowSource
+from feedline._plan.clock import Clock
 
 
 def pause(planted, here):
@@ -111,6 +112,37 @@ def test_a_slow_read_of_whole_columns_is_named(tmp_path, monkeypatch, steps, wor
     pipe = steps(fl.read_parquet(tmp_path / "rows.parquet")).batch(8).collate()
     loader = fl.DataLoader(pipe, num_workers=workers, executor="thread")
     assert "read_parquet" in measured(loader).bottleneck, loader.stats()
+
+
+class SlowToOpen(Disk):
+    opened = False
+
+    def __getitem__(self, index):
+        if not self.opened:
+            self.opened = time.sleep(0.1) or True
+        return index
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slow_start_is_not_taken_for_a_slow_stage(workers):
+    pipe = fl.pipe(SlowToOpen()).cycle(10).batch(4).map(partial(augment, "map"))
+    stats = measured(fl.DataLoader(pipe, batch_size=None, num_workers=workers))
+    assert stats.bottleneck == "map(augment)", stats
+
+
+@pytest.mark.parametrize("reports", [1, 2000])
+def test_a_step_that_a_cache_spares_later_is_charged_for_the_first_epoch_only(reports):
+    clock, seconds = Clock("stage"), defaultdict(float)
+    for unit in range(1, 2001):
+        spent = {"decode": 0.08 * (unit <= 100), "crop": 0.01}
+        if timed := clock.total >= clock.due:
+            clock.begin_sample()
+        clock.total, clock.positions = clock.total + sum(spent.values()), clock.positions + 1
+        if timed:
+            clock.sampled(spent, 400, 1)
+        if unit % (2000 // reports) == 0:
+            clock.report(seconds)
+    assert seconds == pytest.approx({"decode": 8, "crop": 20}, rel=0.05)
 
 
 def test_a_slow_function_in_a_stateful_step_is_named_and_workers_are_not_advised():

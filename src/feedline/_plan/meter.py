@@ -12,6 +12,7 @@ from typing import Any
 from feedline import _counters
 from feedline._engine.usage import memory_of, thread_usage
 from feedline._lazy import cached_property
+from feedline._plan.clock import SHARE_SPENT_ON_TIMING, Clock
 
 #: The change in `thread_usage` since the last such reading, and bytes if they were read.
 Usage = tuple[float, float, int, int | None]
@@ -24,34 +25,12 @@ MAIN, COORDINATOR = "main process", "coordinator"
 #: How many of the latest stints and batches are kept for a trace.
 HISTORY = 4096
 
-_SECONDS_TO_TIME_A_UNIT, _SECONDS_TO_TIME_AN_ITEM = 8e-6, 1e-6
-_SHARE_SPENT_ON_TIMING = 0.001
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
 def _add(totals: dict[str, Any], more: dict[str, Any]) -> None:
     for name, amount in more.items():
         totals[name] = totals.get(name, 0) + amount
-
-
-@dataclass(slots=True)
-class Clock:
-    """One fused stage. Its total is always taken, and is divided by sampling its operators."""
-
-    label: str
-    total: float = 0.0
-    reported: float = 0.0
-    #: Timing is affordable again once the total has passed this.
-    due: float = 0.0
-    profile: dict[str, float] = field(default_factory=dict)
-
-    #: What timing one position of the input has added to `due`.
-    price: float = 0.0
-
-    def sampled(self, seconds: dict[str, float], items: int, positions: int) -> None:
-        _add(self.profile, seconds)
-        cost = (_SECONDS_TO_TIME_A_UNIT + items * _SECONDS_TO_TIME_AN_ITEM) / _SHARE_SPENT_ON_TIMING
-        self.due, self.price = self.due + cost, cost / positions
 
 
 @dataclass(slots=True)
@@ -122,13 +101,7 @@ class Meter:
     def settle(self) -> None:
         """Bring `seconds` and `counts` up to date."""
         for clock in self._clocks.values():
-            if not (unreported := clock.total - clock.reported):
-                continue
-            whole = sum(clock.profile.values())
-            profile = clock.profile if whole > 0 else {clock.label: 1}
-            for label, part in profile.items():
-                self.seconds[label] += unreported * part / (whole or 1)
-            clock.reported = clock.total
+            clock.report(self.seconds)
         if events := _counters.collect():
             self.count(events)
 
@@ -164,7 +137,7 @@ class WorkerMeter(Meter):
         self._usage_due = now + min(max(_USAGE_SECONDS, (now - self._began) / 10), 0.1)
         if now >= self._memory_due:  # The kernel walks the page tables, which takes milliseconds.
             memory = memory_of()
-            self._memory_due = now + (time.thread_time() - self._used[0]) / _SHARE_SPENT_ON_TIMING
+            self._memory_due = now + (time.thread_time() - self._used[0]) / SHARE_SPENT_ON_TIMING
         running, queued, pauses = self._used
         return running - before[0], queued - before[1], pauses - before[2], memory
 

@@ -153,17 +153,20 @@ def compute(
     careful = trace.witness is not None
     filters, tags = run.terms.skip and not stage.keeps_gaps, stage.tags
     at_once = indexed is not None and stage.fetches_whole_tasks
-    whole = None
+    whole, end = None, 0
     for unit in units:
         start, stop, given = unit[0], unit[1], unit[2]
         if isinstance(given, Exception):
             yield unit, ([], True, Extra([], given))
             continue
         trace.unit = start
-        if whole is None:
+        if whole is None or start >= end:
             end = units[-1][1] if at_once else stop  # type: ignore[index]
-            affordable = clock and clock.total >= clock.due + clock.price * (end - start - 1)
-            trace.seconds = defaultdict(float) if careful or affordable else None
+            trace.seconds = defaultdict(float) if careful else None
+            if clock and clock.total >= clock.due:
+                trace.seconds, wanted = defaultdict(float), start + max(1, clock.begin_sample())
+                if at_once and wanted < end:
+                    end = next(later[1] for later in units if later[1] >= wanted)
             if indexed is not None and at_once:
                 whole = _fetched(indexed, start, end, run)
         if indexed is not None:
@@ -194,6 +197,7 @@ def compute(
             if clock:
                 spent = perf_counter() - began
                 clock.total += spent
+                clock.positions += stop - start
                 host.accounted += spent
                 if trace.seconds:
                     clock.sampled(trace.seconds, trace.timings, stop - start)
