@@ -73,9 +73,7 @@ def run_row(
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
         job = Job(SimpleNamespace(**shape), Path(folder), data)
         try:
-            # In another process, so that the harness stays small and free of threads.
-            with closing(hosts[()].fork(10 * effort.timeout, _Preparer, row.name)) as preparer:
-                result.note = preparer.call("prepare", job) or ""
+            result.note = prepare(row, job, hosts, 10 * effort.timeout)
         except (Unavailable, Failed) as error:
             result.status = _status(row.name, error)
             return result
@@ -83,6 +81,12 @@ def run_row(
         _Race(row, job, hosts, effort, result).run()
     _judge(row, result)
     return result
+
+
+def prepare(row: Row, job: Job, hosts: Hosts, timeout: float) -> str:
+    """Write the row's input, in another process so that this one stays small and has no threads."""
+    with closing(hosts[()].fork(timeout, _Preparer, row.name)) as preparer:
+        return preparer.call("prepare", job) or ""
 
 
 class _Race:

@@ -21,12 +21,14 @@ from typing import Any
 
 from benchmarks import paired
 from benchmarks.rows import ROWS
-from benchmarks.runner import Hosts
+from benchmarks.runner import Hosts, prepare
 from benchmarks.selection import find_rows, find_shapes
 from benchmarks.spec import Job, Loader, Setting, Unavailable
 from benchmarks.tables import markdown
 
 LIMIT = 0.02
+#: A row is measured until its interval is this narrow, or its time is up.
+ERROR, LEAST_RATIOS = 0.003, 30
 TURN_SECONDS = 0.03
 
 
@@ -104,12 +106,15 @@ def one_pass(loader: Loader) -> None:
     deque(loader, maxlen=0)
 
 
+def is_precise(ratios: list[float]) -> bool:
+    return len(ratios) >= LEAST_RATIOS and paired.median_and_error(ratios)[1] < ERROR
+
+
 class Trial:
     """One row, in a process of its own."""
 
     def __init__(self, name: str) -> None:
         self._row = ROWS[name]
-        self.prepare = self._row.prepare
 
     def measure(self, job: Job, budget: float) -> tuple[Setting, list[float]]:
         """At the fastest setting: the ratios of the time with timing to the time without."""
@@ -132,7 +137,7 @@ class Trial:
             return paired.seconds(run, repeats)
 
         ratios, deadline = [], time.monotonic() + budget
-        while not ratios or time.monotonic() < deadline:
+        while not ratios or (time.monotonic() < deadline and not is_precise(ratios)):
             ratios.append(paired.ratio(turn))
         return setting, ratios
 
@@ -141,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stats_cost", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="default: every row that times whole passes")
-    add("--seconds", type=float, default=45, help="the time to spend on each row")
+    add("--seconds", type=float, default=180, help="the most time to spend on a row")
     add("--scale", type=float, default=1, help="multiply each row's number of samples")
     add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
     options = parser.parse_intermixed_args()
@@ -153,8 +158,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
                 job = Job(SimpleNamespace(**shape), Path(folder), options.data.resolve())
                 try:
-                    with closing(host.fork(600, Trial, row.name)) as trial:
-                        trial.call("prepare", job)
+                    prepare(row, job, hosts, 600)
                     with closing(host.fork(600 + options.seconds, Trial, row.name)) as trial:
                         setting, ratios = trial.call("measure", job, options.seconds)
                 except Unavailable as error:

@@ -16,11 +16,11 @@ from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
 
 #: Rows are counted for one batch in so many seconds, and first after fewer.
-_COUNT_SECONDS, _FIRST_COUNT_SECONDS = 0.02, 0.002
+_COUNT_SECONDS, _FIRST_COUNT_SECONDS = 0.1, 0.002
 #: Where batches, and the loop's steps between them, are quicker than this, only a few are timed.
-_QUICK_BATCH, _QUICK_STEP, _TIMED = 5e-4, 1e-4, 6
+_QUICK_BATCH, _QUICK_STEP, _TIMED = 1e-3, 1e-4, 6
 #: The most of them that then go untimed. A prime, so that it falls in with no task size.
-_UNTIMED, _UNTIMED_SECONDS = 251, 0.02
+_UNTIMED, _UNTIMED_SECONDS = 1021, 0.05
 
 
 class Stretch(NamedTuple):
@@ -103,7 +103,8 @@ class Ledger:
         if not 0 < period < _QUICK_BATCH or looped > _QUICK_STEP or current is not self._pass:
             return 0
         self._stretch = Stretch(now, current.delivered, current.host.accounted, period, looped)
-        return min(_UNTIMED, int(_UNTIMED_SECONDS / period))
+        # A pause in a stretch may be charged wrongly, so each is a small part of the run so far.
+        return min(_UNTIMED, 127 + self.batches // 8, int(_UNTIMED_SECONDS / period))
 
     def _close_stretch(self, end: float | None, but: int = 0) -> None:
         """Divide its time between the loop and the loader. Without an `end`, go by its pace."""
@@ -116,7 +117,7 @@ class Ledger:
         most = accounted - stretch.accounted + count * (stretch.period + _QUICK_STEP)
         waited = max(0.0, end - stretch.began - count * stretch.looped)
         if waited > most:  # Should that happen again, its owner will be known.
-            waited, self._wary_until = most, self.batches + 20 * _UNTIMED
+            waited, self._wary_until = most, self.batches + 5 * _UNTIMED
         self.batches += count
         self.waited, self._stretch = self.waited + waited, None
         self._run = self.batches, end, self.waited
