@@ -44,7 +44,8 @@ class _Default(int):
 _ONE, _TWO = _Default(1), _Default(2)
 #: What a copy of a loader does not take along.
 _RUNNING = {
-    "_ledger", "_referee", "_pool", "_live", "_iterator", "_last_recipe", "_fit", "_prepared"
+    "_ledger", "_referee", "_pool", "_live", "_iterator", "_last_recipe", "_fit", "_prepared",
+    "_promised",
 }  # fmt: skip
 
 

@@ -36,7 +36,7 @@ _BODY_KEYS = {
     "pass",
 }
 _FOREIGN = "$foreign"
-_ATOMS = frozenset({int, str, bool, float, type(None)})
+_JSON_SCALARS = frozenset({int, str, bool, float, type(None)})
 _compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -159,9 +159,9 @@ def _plain(value: Any, extras: list[Any]) -> Any:
     if kind is Difference:
         return value.encode()
     if isinstance(value, dict):
-        return {k: v if type(v) in _ATOMS else _plain(v, extras) for k, v in value.items()}
+        return {k: v if type(v) in _JSON_SCALARS else _plain(v, extras) for k, v in value.items()}
     if isinstance(value, (list, tuple)):
-        return [held if type(held) in _ATOMS else _plain(held, extras) for held in value]
+        return [held if type(held) in _JSON_SCALARS else _plain(held, extras) for held in value]
     return value
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
+from feedline._lazy import cached_property
+
 __all__ = ["DataChunk", "MapDataPipe", "Pipe", "functional_datapipe"]
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ class DataChunk(torch.utils.data.DataChunk[T]):
     __init__ = list.__init__
     __iter__ = list.__iter__
 
-    @functools.cached_property
+    @cached_property
     def items(self) -> list[T]:  # type: ignore[override]
         """The items as a plain list."""
         return list(self)

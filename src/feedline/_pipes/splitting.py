@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from bisect import bisect
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
+from feedline._lazy import cached_property
 from feedline._pipes.base import functional_datapipe
 from feedline._pipes.cursor import Progress, Reach
 from feedline._pipes.graph import walk

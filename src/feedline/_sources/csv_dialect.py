@@ -3,7 +3,6 @@
 import re
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from feedline._lazy import cached_property
 from feedline._sources.base import Indices
 from feedline._sources.records import BadRecord, decode, joined, newlines
 

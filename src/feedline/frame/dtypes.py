@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar
 
 import pyarrow as pa
 from typing_extensions import Self
+
+from feedline._lazy import cached_property
 
 __all__ = [
     "Arrow",

@@ -4,13 +4,13 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
 import torch
 from filelock import FileLock
 
+from feedline._lazy import cached_property
 from feedline._pipes.base import Pipe
 from feedline._pipes.files import check_hash, hash_of
 from feedline._pipes.sources import from_source

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from feedline._lazy import cached_property
 from feedline._sources.index import cache_folder
 from feedline._sources.remote.cache import BlockCache
 from feedline._sources.remote.failures import Attempts
