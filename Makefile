@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: demo test lint bench soak docs
+.PHONY: demo test lint bench soak installs docs
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -31,6 +31,9 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.test
 	$(BIN)/python tests/soak.py $(ARGS)
+
+installs: $(VENV)/.test
+	$(BIN)/python tests/installs.py
 
 docs: $(VENV)/.test
 	$(BIN)/python tools/reference.py
