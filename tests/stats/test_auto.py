@@ -166,6 +166,13 @@ def test_new_workers_are_not_judged_by_their_cold_start():
         assert not chooser.inline
 
 
+def test_new_workers_that_lose_a_long_stretch_get_only_one_more():
+    chooser = Chooser()
+    chooser.begin_inline()
+    ways = simulate(chooser, 10, inline=1e-4, workers=2e-4, work=1e-4)
+    assert ways == [True, False, False, *[True] * 7]
+
+
 def test_a_pipeline_without_users_code_starts_workers_only_for_a_long_pass():
     with fl.DataLoader(list(range(4 * 10**6)), 4, num_workers="auto") as loader:
         batches = iter(loader)

@@ -22,6 +22,8 @@ from feedline._random.owned import code_names
 SHORT, LONG = 0.05, 1.0
 #: The other way is tried again once the time that its last trial lost is this small a share.
 _LOSS_SHARE = 0.01
+#: New workers fill their caches and slabs. They may lose their first stretch, and a few short ones.
+_COLD = 3
 
 
 class Reading(NamedTuple):
@@ -49,14 +51,13 @@ class Chooser:
         #: The latest wait for a batch, by `inline`.
         self._costs: dict[bool, float] = {}
         self._trying = False
-        #: How many stretches new workers may lose while they fill their caches and slabs.
         self._cold_windows = 0
         #: Seconds until the next trial, and the least such pause, which grows with each trial.
         self._pause = self._patience = 0.0
 
     def begin_inline(self) -> None:
         """Leave the workers unstarted until there is enough work to pay for them."""
-        self.inline, self._pause, self._cold_windows = True, LONG, 3
+        self.inline, self._pause, self._cold_windows = True, LONG, _COLD
 
     @property
     def untried(self) -> bool:
@@ -73,7 +74,8 @@ class Chooser:
         """Take in a stretch that ran in one way, and choose the way for the next."""
         cost, other = window.waited / window.batches, self._costs.get(not self.inline, 0.0)
         before, self._costs[self.inline] = self._costs.get(self.inline, cost), cost
-        if self._trying and self._cold_windows and cost > other:
+        cold = self._cold_windows == _COLD or (self._cold_windows and window.elapsed < LONG / 4)
+        if self._trying and cold and cost > other:
             self._cold_windows -= 1
         elif self._trying:
             self._trying, lost = False, cost > 0.95 * other
