@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stats_cost", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="default: every row that times whole passes")
-    add("--seconds", type=float, default=180, help="the most time to spend on a row")
+    add("--seconds", type=float, default=150, help="the most time to spend on a row")
     add("--scale", type=float, default=1, help="multiply each row's number of samples")
     add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
     options = parser.parse_intermixed_args()
