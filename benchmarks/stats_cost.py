@@ -32,7 +32,7 @@ ERROR, LEAST_RATIOS = 0.003, 30
 TURN_SECONDS = 0.03
 
 
-def nothing(*_: Any) -> None:
+def nothing(*_: Any, **__: Any) -> None:
     pass
 
 
@@ -41,7 +41,7 @@ def without_timing() -> list[tuple[Any, str, Any]]:
     from feedline._loader import loader
     from feedline._pipes import concurrent, reading, shuffling
     from feedline._plan.host import Host
-    from feedline._plan.meter import Meter, WorkerMeter
+    from feedline._plan.meter import WorkerMeter
     from feedline._plan.stage import Stage
 
     # Changing `Ledger` itself would undo the interpreter's tuning of it, and so add to its cost.
@@ -59,7 +59,6 @@ def without_timing() -> list[tuple[Any, str, Any]]:
         *((one, "__class__", Untimed) for one in gc.get_objects() if type(one) is loader.Ledger),
         (Stage, "clocked", unclocked),
         (WorkerMeter, "drain", nothing),
-        (Meter, "add", nothing),
         (Host, "account", nothing),
         (Host, "charged", lambda _, label, items: items),
         *((module, "perf_counter", float) for module in (concurrent, reading, shuffling)),
@@ -70,19 +69,16 @@ class Switch:
     """Turns the timing off and on, here and in the workers that are forked from here."""
 
     def __init__(self) -> None:
-        from feedline._plan.meter import Meter
         from feedline._plan.resident import Resident
 
         self._off, self._applied = mmap.mmap(-1, 1), 0
-        host_for, add = Resident.host_for, Meter.add
+        host_for = Resident.host_for
 
         def following(*args: Any, **options: Any) -> Any:
             self._follow()
             return host_for(*args, **options)
 
         Resident.host_for = following
-        # A reply may be from before the last change.
-        Meter.add = lambda meter, report: report and add(meter, report)
         self.survey()
 
     def survey(self) -> None:

@@ -14,6 +14,11 @@ def count(event: str) -> None:
         _counts[event] += 1
 
 
+def pending() -> bool:
+    """Whether `collect` has anything to return."""
+    return bool(_counts)
+
+
 def collect() -> dict[str, int]:
     """Return and forget what was counted since the last call."""
     if not _counts:

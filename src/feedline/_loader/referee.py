@@ -69,11 +69,17 @@ class Referee:
     def _judge(self, start: Reading, inline: bool) -> Reading:
         now = self._reading()
         if inline == self.chooser.inline:
-            self.chooser.observe(now.since(start))
+            window = now.since(start)
+            self.chooser.observe(window._replace(work=window.work * self._own_share(now.work)))
         return now
 
     def _reading(self) -> Reading:
         ledger = self._ledger
-        workers = ledger.meter.workers.values()
-        work = sum(max(one.running, sum(one.seconds.values()) - one.queued) for one in workers)
+        work = sum(sum(one.seconds.values()) for one in ledger.meter.workers.values())
         return Reading(ledger.batches, ledger.elapsed, ledger.waited + ledger.starting, work)
+
+    def _own_share(self, work: float) -> float:
+        """The share of the workers' time so far that was not spent queued for a core."""
+        workers = self._ledger.meter.workers.values()
+        own = sum(max(one.running, sum(one.seconds.values()) - one.queued) for one in workers)
+        return own / work if work else 1.0

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 #: The key in a reach under which a cursor reports the streams that another rank can carry on.
 CARRIED = "carried"
 _REPLY_SECONDS = 0.002
-#: Timings go with a reply only this often, once the totals can afford to lag.
-_REPORT_SECONDS = 0.03
 _END: Any = object()
 
 
@@ -67,16 +65,11 @@ def stream(
     cursor = node.inputs[0]._open(Run(terms, host, host.trace()), state)
     entries: list[Any] = []
     sent, began = 0, perf_counter()
-    rest, accounted, opened, due = untimed(node.inputs[0]), host.accounted, began, began
+    rest, accounted = untimed(node.inputs[0]), host.accounted
 
     def report(last: bool = True) -> Report | None:
-        nonlocal due
-        now = perf_counter()
-        host.account(rest, max(0.0, now - began - (host.accounted - accounted)))
-        if now < due and not last:
-            return None
-        due = now + min(_REPORT_SECONDS, (now - opened) / 10)
-        return resident.meter.drain()
+        host.account(rest, max(0.0, perf_counter() - began - (host.accounted - accounted)))
+        return resident.meter.drain(at_once=last)
 
     try:
         while True:
@@ -160,8 +153,7 @@ class Remote(Cursor):
             if job.replies:
                 entries, failures, report = job.replies.popleft()
                 self._grant(job)
-                if report is not None:
-                    host.meter.add(report)
+                host.meter.add(report)
                 progress += len(entries)
                 yield from self._delivered(entries)
                 host.adopt(failures)

@@ -16,7 +16,7 @@ from feedline._plan.clock import SHARE_SPENT_ON_TIMING, Clock
 
 #: The change in `thread_usage` since the last such reading, and bytes if they were read.
 Usage = tuple[float, float, int, int | None]
-#: The work behind one reply: who did it, when it ended by the wall clock, and seconds by stage.
+#: The work behind one report: who did it, when it ended by the wall clock, and seconds by stage.
 Stint = tuple[str, float, dict[str, float], Usage | None]
 #: Stints, and events by name.
 Report = tuple[list[Stint], dict[str, int]]
@@ -25,6 +25,8 @@ MAIN, COORDINATOR = "main process", "coordinator"
 #: How many of the latest stints and batches are kept for a trace.
 HISTORY = 4096
 
+#: A worker reports at least this often while it works. A young one lags by a tenth of its age.
+_REPORT_SECONDS = 0.05
 _USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
 
 
@@ -81,7 +83,9 @@ class Meter:
             self._clocks[stage.slot] = Clock(stage._label)
         return self._clocks[stage.slot]
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Report | None) -> None:
+        if report is None:
+            return
         stints, counts = report
         self.stints.extend(stints)
         if counts:
@@ -115,26 +119,32 @@ class WorkerMeter(Meter):
     def __init__(self, name: str, alone: bool) -> None:
         self.name, self._began = name, perf_counter()
         self._used, self._usage_due = thread_usage(), 0.0
+        self._report_due = 0.0
         self._memory_due = self._began + (_FIRST_MEMORY_SECONDS if alone else float("inf"))
 
     def _enter(self, stints: list[Stint]) -> None:
         """A coordinator only passes them on."""
 
-    def drain(self) -> Report:
+    def drain(self, at_once: bool = False) -> Report | None:
+        """Nothing if a report is not due, since one with each short task would cost 1% of it."""
+        now = perf_counter()
+        if now < self._report_due and not (at_once or self.counts or _counters.pending()):
+            return None
+        self._report_due = now + min(_REPORT_SECONDS, (now - self._began) / 10)
         self.settle()
-        own = self.name, time.time(), dict(self.seconds), self._usage()
+        own = self.name, time.time(), dict(self.seconds), self._usage(now)
         report = [*self.stints, own], dict(self.counts)
         self.seconds.clear()
         self.counts.clear()
         self.stints.clear()
         return report
 
-    def _usage(self) -> Usage | None:
-        if (now := perf_counter()) < self._usage_due:
+    def _usage(self, now: float) -> Usage | None:
+        if now < self._usage_due:
             return None
         before, self._used, memory = self._used, thread_usage(), None
         # A reading costs 0.1 ms, so it gets rarer once the totals can afford to lag.
-        self._usage_due = now + min(max(_USAGE_SECONDS, (now - self._began) / 10), 0.1)
+        self._usage_due = now + min(max(_USAGE_SECONDS, (now - self._began) / 10), 1.0)
         if now >= self._memory_due:  # The kernel walks the page tables, which takes milliseconds.
             memory = memory_of()
             self._memory_due = now + (time.thread_time() - self._used[0]) / SHARE_SPENT_ON_TIMING
