@@ -3,10 +3,11 @@
 Two processes differ by several percent for as long as they live, which would hide such a cost.
 """
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -16,10 +17,14 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return time.perf_counter() - began
 
 
-def ratio(timed: Callable[[bool], float]) -> float:
-    """The time with over the time without, in an order that cancels a steady drift."""
-    first, second, third, fourth = map(timed, (True, False, False, True))
-    return (first + fourth) / (second + third)
+def ratios(timed: Callable[[bool], float]) -> Iterator[float]:
+    """The time with over the time without, from four turns in an order that cancels a drift.
+
+    A burst of noise more often hits the outer two turns than the inner two, so they swap sides.
+    """
+    for outer in itertools.cycle((True, False)):
+        first, second, third, fourth = map(timed, (outer, not outer, not outer, outer))
+        yield ((first + fourth) / (second + third)) ** (1 if outer else -1)
 
 
 def median_and_error(values: list[float]) -> tuple[float, float]:

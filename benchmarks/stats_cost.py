@@ -133,8 +133,10 @@ class Trial:
             return paired.seconds(run, repeats)
 
         ratios, deadline = [], time.monotonic() + budget
-        while not ratios or (time.monotonic() < deadline and not is_precise(ratios)):
-            ratios.append(paired.ratio(turn))
+        for ratio in paired.ratios(turn):
+            ratios.append(ratio)
+            if time.monotonic() > deadline or is_precise(ratios):
+                break
         return setting, ratios
 
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def with_and_without_saving(job: Job, loader: Any) -> Figures:
         times[saves].append(paired.seconds(partial(run, saves)))
         return times[saves][-1]
 
-    share = 1 / statistics.median(paired.ratio(timed) for _ in range(5))
+    share = 1 / statistics.median(islice(paired.ratios(timed), 6))
     return {"cost": statistics.median(times[True]), "share": share, "batches": len(loader)}
 
 

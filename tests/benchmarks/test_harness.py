@@ -1,13 +1,15 @@
 import json
+import random
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks import report
+from benchmarks import paired, report
 from benchmarks.content import read_pass
 from benchmarks.rows import ROWS
 from benchmarks.selection import find_rows, find_shapes
@@ -134,3 +136,16 @@ for timed in (False, True):
 def test_the_cost_of_timing_is_measured_against_a_loader_that_times_nothing():
     done = subprocess.run([sys.executable, "-c", SWITCHED], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize("cost", [0, 0.03])
+def test_bursts_of_noise_neither_add_to_a_paired_cost_nor_hide_it(cost):
+    rng, noise = random.Random(0), 0.0
+
+    def timed(costly):
+        nonlocal noise
+        noise = 0.6 * noise + 0.3 * rng.random() ** 8
+        return (1 + cost * costly) * (1 + noise)
+
+    ratio, error = paired.median_and_error(list(islice(paired.ratios(timed), 20_000)))
+    assert error < 0.002 and ratio == pytest.approx(1 + cost, abs=0.002)
