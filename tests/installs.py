@@ -70,7 +70,7 @@ def check(source, extra, shared):
 def main():
     settings = tomli.loads((ROOT / "pyproject.toml").read_text())
     assert set(USES) == set(settings["project"]["optional-dependencies"])
-    repository = f"git+{ROOT.as_uri()}"
+    repository = f"git+file://localhost{ROOT}"  # Older pips refuse a URL without a host.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         python = environment(shared := folder / "torch")  # It is too large to install each time.
