@@ -291,6 +291,31 @@ def test_ragged_fields_are_padded_or_kept_and_never_transposed():
         list(fl.DataLoader(pairs.collate(pad={"tokens": 0}), num_workers=2))
 
 
+@pytest.mark.parametrize(
+    ("steps", "place"),
+    [
+        (lambda pipe: pipe.batch(12).collate().rebatch(4), "main process"),
+        (lambda pipe: pipe.batch(25).collate().map(torch.abs).rebatch(3), "main process"),
+        (lambda pipe: pipe.batch(12).collate().rebatch(4).map(len), "main process"),
+        (lambda pipe: pipe.batch(12).collate().rebatch(5), "coordinator process"),
+        (lambda pipe: pipe.batch(4).collate().rebatch(12), "coordinator process"),
+        (lambda pipe: pipe.batch(12).rebatch(4), "coordinator process"),
+        (lambda pipe: pipe.batch(12).rebatch(4).collate(), "coordinator process"),
+        (lambda pipe: pipe.batch(12).collate().rebatch(4).map(torch.abs), "coordinator process"),
+        (lambda pipe: pipe.filter(bool).batch(12).collate().rebatch(4), "coordinator process"),
+    ],
+)
+def test_the_trainer_rebatches_only_where_that_is_cutting_columns(steps, place):
+    def make():
+        return steps(fl.pipe(range(60)))
+
+    assert {one.stage: one.runs_in for one in make().explain().steps}["rebatch"] == place
+    assert check_resumes(make) == plain(list(make()))
+    for world in 2, 3:
+        inline, _ = run_ranks(make, world)
+        assert plain(run_ranks(make, world, num_workers=2)[0]) == plain(inline)
+
+
 def test_explain_says_where_and_why_and_keeps_text_as_text():
     def step(item):
         return item

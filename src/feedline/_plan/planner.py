@@ -11,11 +11,14 @@ from feedline._collate import Collation, default_convert
 from feedline._pipes.base import Pipe
 from feedline._pipes.batching import Batcher, Collator, is_default_collate
 from feedline._pipes.caching import InMemoryCacheHolder
+from feedline._pipes.frames import DataFrameMaker
 from feedline._pipes.fullsync import without_fullsync
 from feedline._pipes.graph import prepare, rebuilt, walk
 from feedline._pipes.mapping import Mapper, identity
 from feedline._pipes.opaque import Opaque
 from feedline._pipes.operator import Operator, Reindex, Stateless
+from feedline._pipes.rebatching import Rebatcher
+from feedline._pipes.reshaping import batch_maker
 from feedline._pipes.run import Run
 from feedline._pipes.sharding import (
     ShardingPoint,
@@ -32,6 +35,7 @@ from feedline._plan.lanes import Coordinated, Lanes
 from feedline._plan.plan import Plan, Resizing, Wishes
 from feedline._plan.splice import Splice
 from feedline._plan.stage import Stage
+from feedline._random.inert import is_inert
 
 _ADDED = 500_000  # The numbers of operators that a loader adds.
 
@@ -245,9 +249,29 @@ def _coordinated(node: Operator, reaches: bool) -> Operator:
         return node
     if (isinstance(node, Stage) and node.indexed) or (isinstance(direct, Lanes) and direct.remote):
         return node
+    if _only_cuts(direct):
+        return node
     coordinated = Coordinated(node)
     coordinated.reaches = reaches
     return coordinated
+
+
+def _only_cuts(node: Operator) -> bool:
+    """Whether it cuts the workers' columns into batches, at about the cost of receiving those."""
+    while isinstance(node, Convert) or (isinstance(node, Stage) and _only_converts(node)):
+        node = node.inputs[0]
+    if not isinstance(node, Rebatcher) or not isinstance(stage := node.inputs[0], Stage):
+        return False
+    sizes = [step.batch_size for step in stage.operators if isinstance(step, Batcher)]
+    if not (stage.indexed and sizes):
+        return False
+    rarely_joins = not sizes[-1] % node.n or sizes[-1] > 8 * node.n  # A join copies a batch.
+    return rarely_joins and isinstance(batch_maker(stage.top), Collator | DataFrameMaker)
+
+
+def _only_converts(stage: Stage) -> bool:
+    maps = all(isinstance(step, Mapper | Convert) for step in stage.fused)
+    return not stage.indexed and maps and all(map(is_inert, stage._user_code))
 
 
 def _main_side(node: Operator) -> Iterator[Operator]:

@@ -75,12 +75,13 @@ class Column(Operators):
 
     def __getitem__(self, rows: Any) -> Any:
         """Get a value by position, or a column by slice, boolean mask or list of positions."""
+        if isinstance(rows, slice):
+            return Column(_arrays.select(self._array, rows), self.dtype)
         if isinstance(rows, Integral):
             if not -len(self) <= int(rows) < len(self):
                 raise IndexError(f"There is no row {rows} among {len(self)} rows.")
             return _arrays.to_python(self._array.slice(int(rows) % len(self), 1))[0]
-        picks = rows if isinstance(rows, slice) else column(rows).to_arrow()
-        return Column(_arrays.select(self._array, picks), self.dtype)
+        return Column(_arrays.select(self._array, column(rows).to_arrow()), self.dtype)
 
     def __repr__(self) -> str:
         shown = ", ".join(map(repr, self[:6])) + (", ..." if len(self) > 6 else "")
