@@ -180,7 +180,9 @@ def _for_workers(stage: str, workers: list[Totals], stats: Stats, recipe: Recipe
     running, queued = sum(one.running for one in workers), sum(one.queued for one in workers)
     longest = max(sum(one.seconds.values()) for one in workers)
     # A thread that waits for the GIL wakes once in each switch interval, however busy the machine.
-    contend = sum(one.pauses for one in workers) * sys.getswitchinterval() > 1.5 * running
+    wakes = sum(one.pauses for one in workers) * sys.getswitchinterval() > 1.5 * running
+    # So does one that makes many short native calls, but it is never without work for long.
+    contend = wakes and running + queued < 0.9 * work
     computes = running > 0.15 * longest and running + queued > 0.6 * longest
     if recipe.settings.executor == "thread" and len(workers) > 1 and contend and computes:
         return f'Pass executor="process": {stage} holds the GIL, so its threads take turns.'
