@@ -18,13 +18,17 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 
 def ratios(timed: Callable[[bool], float]) -> Iterator[float]:
-    """The time with over the time without, from four turns in an order that cancels a drift.
+    """The time with over the time without, from eight turns each.
 
-    A burst of noise more often hits the outer two turns than the inner two, so they swap sides.
+    Their order cancels a drift, and a cost that comes every second or fourth turn, as a full
+    garbage collection may. Bursts of noise still favour one side a little, so the sides swap.
     """
-    for outer in itertools.cycle((True, False)):
-        first, second, third, fourth = map(timed, (outer, not outer, not outer, outer))
-        yield ((first + fourth) / (second + third)) ** (1 if outer else -1)
+    for swapped in itertools.cycle((False, True)):
+        totals = {True: 0.0, False: 0.0}
+        for side in "ABBABAAB":
+            costly = (side == "A") != swapped
+            totals[costly] += timed(costly)
+        yield totals[True] / totals[False]
 
 
 def median_and_error(values: list[float]) -> tuple[float, float]:

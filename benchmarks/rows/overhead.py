@@ -33,7 +33,7 @@ def with_and_without_saving(job: Job, loader: Any) -> Figures:
         times[saves].append(paired.seconds(partial(run, saves)))
         return times[saves][-1]
 
-    share = 1 / statistics.median(islice(paired.ratios(timed), 6))
+    share = 1 / statistics.median(islice(paired.ratios(timed), 4))
     return {"cost": statistics.median(times[True]), "share": share, "batches": len(loader)}
 
 

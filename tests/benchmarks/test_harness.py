@@ -2,7 +2,7 @@ import json
 import random
 import subprocess
 import sys
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -149,3 +149,10 @@ def test_bursts_of_noise_neither_add_to_a_paired_cost_nor_hide_it(cost):
 
     ratio, error = paired.median_and_error(list(islice(paired.ratios(timed), 20_000)))
     assert error < 0.002 and ratio == pytest.approx(1 + cost, abs=0.002)
+
+
+@pytest.mark.parametrize("period", [2, 4])
+def test_a_cost_that_comes_every_few_turns_falls_on_both_sides(period):
+    turns = count()
+    ratios = paired.ratios(lambda costly: 1 + 0.03 * costly + (next(turns) % period == 0))
+    assert all(1 < ratio < 1.03 for ratio in islice(ratios, 4))
