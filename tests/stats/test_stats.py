@@ -15,6 +15,7 @@ import torch
 import feedline as fl
 from feedline._collate.gather import _Gatherer
 from feedline._counters import count
+from feedline._pipes import rebatching
 from feedline._pipes.sources import RowSource
 from feedline._plan.clock import Clock
 
@@ -149,6 +150,25 @@ def test_a_slow_function_in_a_stateful_step_is_named_and_workers_are_not_advised
     pipe = fl.pipe(range(120)).groupby(partial(augment, "map"), group_size=1)
     stats = measured(fl.DataLoader(pipe, batch_size=None, num_workers=2))
     assert stats.bottleneck == "groupby(augment)" and "would not help" in stats.advice
+
+
+@pytest.mark.parametrize(
+    ("executor", "size", "name"),
+    [
+        ("process", 4, "rebatch + convert + receiving batches"),
+        ("thread", 3, "rebatch + convert + receiving batches"),
+        ("process", 3, "rebatch + convert"),
+    ],
+)
+def test_a_slow_built_in_step_is_named_wherever_it_runs(monkeypatch, executor, size, name):
+    def slowly(pieces, join=rebatching._joined):
+        time.sleep(0.01)
+        return join(pieces)
+
+    monkeypatch.setattr(rebatching, "_joined", slowly)
+    pipe = indexed(None).batch(8).collate().rebatch(size)
+    stats = measured(fl.DataLoader(pipe, num_workers=2, executor=executor))
+    assert stats.bottleneck == name, stats
 
 
 def test_a_slow_stage_that_the_workers_hide_is_not_the_bottleneck():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from feedline import _counters
 from feedline._loader.evening import valid
 from feedline._loader.passes import Pass
-from feedline._plan.lanes import untimed
+from feedline._plan.lanes import receiving, untimed
 from feedline._plan.meter import HISTORY, Meter
 from feedline._plan.plan import Plan
 from feedline._plan.resident import Crews
@@ -150,7 +150,8 @@ class Ledger:
 
     def _charge_receiving(self, current: Pass) -> None:
         if not current.inline and self.meter.workers:
-            self.meter.seconds["receiving batches"] += self._uncharged(current.host.accounted)
+            label = receiving(current.record.plan.top)
+            self.meter.seconds[label] += self._uncharged(current.host.accounted)
 
     def settle(self, plan: Plan) -> None:
         """Bring the totals and the meter up to date."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from time import perf_counter
@@ -37,6 +37,8 @@ class Elsewhere(Operator):
     slot = 0
     #: Whether the pass goes on after an error, and whether its reader asks for its reach.
     goes_on = reaches = False
+    #: Whether it does run there, in a pass that has workers.
+    remote = True
 
     def __init__(self, source: Operator) -> None:
         super().__init__(source)
@@ -50,9 +52,21 @@ def untimed(top: Operator) -> str:
     """A name for the built-in steps between stages, which are too quick to time one by one."""
     if isinstance(top, Stage) and not top.clocked:
         return top._label
-    steps = (n for n in walk(top) if n.inputs and not isinstance(n, Stage | Elsewhere))
+    return " + ".join(_built_in(walk(top))) or "passing batches on"
+
+
+def receiving(top: Operator) -> str:
+    """The same for a trainer with workers, which also takes in their replies."""
+    parts = (node for node in walk(top) if isinstance(node, Elsewhere) and node.remote)
+    elsewhere = {id(node) for part in parts for node in walk(part)}
+    here = (node for node in walk(top) if id(node) not in elsewhere)
+    return " + ".join([*_built_in(here), "receiving batches"])
+
+
+def _built_in(nodes: Iterable[Operator]) -> Iterable[str]:
+    steps = (node for node in nodes if node.inputs and not isinstance(node, Stage | Elsewhere))
     labels = (step._label for step in steps if not (step._indexed or step._user_code))
-    return " + ".join(dict.fromkeys(filter(None, labels))) or "passing batches on"
+    return dict.fromkeys(filter(None, labels))
 
 
 def stream(
@@ -208,8 +222,9 @@ class Coordinated(Elsewhere):
 class Lanes(Elsewhere):
     """Runs `count` copies of its input, each with its own share, and takes from them in turn."""
 
-    #: Whether the lanes are counted over all ranks, and whether they run on the workers.
-    spans_ranks = remote = False
+    remote = False
+    #: Whether the lanes are counted over all ranks.
+    spans_ranks = False
     #: Whether `count` may yet fall to one. See `decide`.
     undecided = False
 
