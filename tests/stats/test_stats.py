@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import weakref
 from collections import defaultdict
 from functools import partial
 
@@ -113,6 +114,20 @@ def test_a_slow_read_of_whole_columns_is_named(tmp_path, monkeypatch, steps, wor
     pipe = steps(fl.read_parquet(tmp_path / "rows.parquet")).batch(8).collate()
     loader = fl.DataLoader(pipe, num_workers=workers, executor="thread")
     assert "read_parquet" in measured(loader).bottleneck, loader.stats()
+
+
+def test_timing_keeps_no_sample_alive_while_the_next_is_read():
+    """The next would get other memory, and the cache misses cost 2% of a photo's time."""
+    alive, found = weakref.WeakSet(), []
+
+    class Photos(Disk):
+        def __getitem__(self, index):
+            found.append(len(alive))
+            alive.add(photo := torch.zeros(3, 224, 224))
+            return photo
+
+    stats = measured(fl.DataLoader(Photos(), 8))
+    assert stats.stages["read(Photos)"] > 0 and found == [0] * 120
 
 
 class SlowToOpen(Disk):

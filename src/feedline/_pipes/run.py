@@ -237,16 +237,17 @@ class Run:
             if witness:
                 witness("stage", label)
             began = perf_counter()
-            item = next(items, _END)
+            # Not kept here, so that the next item can have its memory while that is in cache.
+            box = [next(items, _END)]
             spent = perf_counter() - began
             seconds[label] += spent - trace.nested
             trace.timings += 1
             trace.nested, trace.stage = outer + spent, caller
             if witness:
                 witness("stage", caller)
-            if item is _END:
+            if box[0] is _END:
                 return
-            yield item
+            yield box.pop()
 
     def _witnessed(self, items: Iterator[Any]) -> Iterator[Any]:
         trace = self.trace
