@@ -9,10 +9,12 @@ import gc
 import mmap
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -102,6 +104,16 @@ def one_pass(loader: Loader) -> None:
     deque(loader, maxlen=0)
 
 
+def fastest(
+    build: Callable[..., Loader], settings: Sequence[Setting]
+) -> tuple[float, Setting, Loader]:
+    """The settings take turns, since the machine's speed drifts by more than they may differ."""
+    loaders = [build(**setting) for setting in settings]
+    rounds = [[paired.seconds(partial(one_pass, one)) for one in loaders] for _ in range(7)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return min(zip(medians, settings, loaders, strict=True), key=lambda trial: trial[0])
+
+
 def is_precise(ratios: list[float]) -> bool:
     return len(ratios) >= LEAST_RATIOS and paired.median_and_error(ratios)[1] < ERROR
 
@@ -114,21 +126,19 @@ class Trial:
 
     def measure(self, job: Job, budget: float) -> tuple[Setting, list[float]]:
         """At the fastest setting: the ratios of the time with timing to the time without."""
+        import torch
+
         os.environ["FEEDLINE_CACHE"] = str(job.folder / "cache")
         multiprocessing.set_start_method("fork", force=True)
         ours, switch = self._row.contender("feedline"), Switch()
         source = (ours.setup or self._row.setup)(job)
-
-        def tried(setting: Setting) -> tuple[float, Setting, Loader]:
-            loader = ours.build(job, source, **setting)
-            return min(paired.seconds(partial(one_pass, loader)) for _ in range(3)), setting, loader
-
-        seconds, setting, loader = min(map(tried, ours.settings), key=lambda trial: trial[0])
+        seconds, setting, loader = fastest(partial(ours.build, job, source), ours.settings)
         switch.survey()
         run, repeats = partial(one_pass, loader), max(1, round(TURN_SECONDS / seconds))
 
         def turn(timed: bool) -> float:
             switch.set(timed)
+            torch.manual_seed(0)  # Every turn then has the same order and the same crops.
             paired.seconds(run, repeats // 4)  # The interpreter adapts to the changed code.
             return paired.seconds(run, repeats)
 
