@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,9 @@ class Batcher(Operator):
 
     def _fetch(self, positions: Indices, run: Run) -> Iterator[Any]:
         rows, sizes = self.rows(positions, run)
-        items = run.fetch(self.inputs[0], rows)
-        for size in sizes:
-            batch = list(islice(items, size))
+        items = self.inputs[0]._fetch(rows, run)
+        # The input is timed for a batch at once, since a reading can cost more than a row.
+        for batch in run.timed(self.inputs[0], map(list, map(islice, repeat(items), sizes))):
             if run.terms.skip:
                 batch = [item for item in batch if item is not SKIPPED]
             yield self.wrapper_class(batch) if batch else SKIPPED
