@@ -5,6 +5,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+if sys.platform == "linux":
+    import resource  # Here, or each new worker would spend milliseconds on it.
+
 
 def thread_usage() -> tuple[float, float, int]:
     """This thread's seconds on a core and queued for one, and how often it gave its core up.
@@ -13,8 +16,6 @@ def thread_usage() -> tuple[float, float, int]:
     """
     queued = pauses = 0
     if sys.platform == "linux":
-        import resource
-
         pauses = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         with suppress(OSError), open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
             queued = int(file.read(128).split()[1])

@@ -27,7 +27,9 @@ HISTORY = 4096
 
 #: A worker reports at least this often while it works. A young one lags by a tenth of its age.
 _REPORT_SECONDS = 0.05
-_USAGE_SECONDS, _FIRST_MEMORY_SECONDS = 0.02, 0.25
+_USAGE_SECONDS = 0.02
+#: A reading of memory takes about 10 ms, which would be too much of a shorter life.
+_FIRST_MEMORY_SECONDS = 2.0
 
 
 def _add(totals: dict[str, Any], more: dict[str, Any]) -> None:
