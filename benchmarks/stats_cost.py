@@ -13,10 +13,9 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +24,8 @@ from benchmarks import paired
 from benchmarks.rows import ROWS
 from benchmarks.runner import Hosts, prepare
 from benchmarks.selection import find_rows, find_shapes
-from benchmarks.spec import Job, Loader, Setting, Unavailable
+from benchmarks.session import Session
+from benchmarks.spec import Job, Setting, Unavailable
 from benchmarks.tables import markdown
 
 LIMIT = 0.02
@@ -42,8 +42,8 @@ def without_timing() -> list[tuple[Any, str, Any]]:
     """Each attribute that measures, and what to put in its place."""
     from feedline._loader import loader
     from feedline._pipes import concurrent, reading, shuffling
+    from feedline._plan import meter
     from feedline._plan.host import Host
-    from feedline._plan.meter import WorkerMeter
     from feedline._plan.stage import Stage
 
     # Changing `Ledger` itself would undo the interpreter's tuning of it, and so add to its cost.
@@ -60,7 +60,8 @@ def without_timing() -> list[tuple[Any, str, Any]]:
         (loader, "Ledger", lambda: shared),
         *((one, "__class__", Untimed) for one in gc.get_objects() if type(one) is loader.Ledger),
         (Stage, "clocked", unclocked),
-        (WorkerMeter, "drain", nothing),
+        (meter.WorkerMeter, "drain", nothing),
+        (meter, "thread_usage", lambda: (0.0, 0.0, 0)),
         (Host, "account", nothing),
         (Host, "charged", lambda _, label, items: items),
         *((module, "perf_counter", float) for module in (concurrent, reading, shuffling)),
@@ -100,18 +101,20 @@ class Switch:
                 setattr(owner, name, off if is_off else on)
 
 
-def one_pass(loader: Loader) -> None:
-    deque(loader, maxlen=0)
+def cold_pass(session: Session, job: Job) -> tuple[float, list[str]]:
+    """The seconds of a first pass in a fork of this process, and the modules that it imported."""
+    ours, theirs = multiprocessing.Pipe()
 
+    def run() -> None:
+        os.environ["FEEDLINE_CACHE"] = tempfile.mkdtemp(dir=job.folder)
+        theirs.send((session.time_passes(0)["cost"], session.imported()))
 
-def fastest(
-    build: Callable[..., Loader], settings: Sequence[Setting]
-) -> tuple[float, Setting, Loader]:
-    """The settings take turns, since the machine's speed drifts by more than they may differ."""
-    loaders = [build(**setting) for setting in settings]
-    rounds = [[paired.seconds(partial(one_pass, one)) for one in loaders] for _ in range(7)]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    return min(zip(medians, settings, loaders, strict=True), key=lambda trial: trial[0])
+    process = multiprocessing.Process(target=run)
+    with theirs:
+        process.start()
+    figures: tuple[float, list[str]] = ours.recv()
+    process.join()
+    return figures
 
 
 def is_precise(ratios: list[float]) -> bool:
@@ -121,26 +124,43 @@ def is_precise(ratios: list[float]) -> bool:
 class Trial:
     """One row, in a process of its own."""
 
-    def __init__(self, name: str) -> None:
-        self._row = ROWS[name]
+    def __init__(self, name: str, job: Job) -> None:
+        os.environ["FEEDLINE_CACHE"] = str(job.folder / "cache")
+        multiprocessing.set_start_method("fork", force=True)
+        row, self._switch = ROWS[name], Switch()
+        ours, self._job, self._fresh = row.contender("feedline"), job, row.fresh
+        self._settings = ours.settings
+        self._sessions = [Session(row, ours, setting, job) for setting in ours.settings]
 
-    def measure(self, job: Job, budget: float) -> tuple[Setting, list[float]]:
+    def imported(self) -> list[str]:
+        """What cold passes would import, which is no part of any row's time."""
+        return [name for one in self._sessions for name in cold_pass(one, self._job)[1]]
+
+    def _seconds(self, session: Session) -> float:
+        if self._fresh:
+            return cold_pass(session, self._job)[0]
+        return session.time_passes(TURN_SECONDS)["cost"]
+
+    def _fastest(self) -> tuple[float, Setting, Session]:
+        """The settings take turns, since the machine's speed drifts by more than they differ."""
+        sessions, self._sessions = self._sessions, []
+        rounds = [list(map(self._seconds, sessions)) for _ in range(7)]
+        medians = map(statistics.median, zip(*rounds, strict=True))
+        return min(zip(medians, self._settings, sessions, strict=True), key=itemgetter(0))
+
+    def measure(self, budget: float) -> tuple[Setting, list[float]]:
         """At the fastest setting: the ratios of the time with timing to the time without."""
         import torch
 
-        os.environ["FEEDLINE_CACHE"] = str(job.folder / "cache")
-        multiprocessing.set_start_method("fork", force=True)
-        ours, switch = self._row.contender("feedline"), Switch()
-        source = (ours.setup or self._row.setup)(job)
-        seconds, setting, loader = fastest(partial(ours.build, job, source), ours.settings)
-        switch.survey()
-        run, repeats = partial(one_pass, loader), max(1, round(TURN_SECONDS / seconds))
+        seconds, setting, session = self._fastest()
+        self._switch.survey()
 
         def turn(timed: bool) -> float:
-            switch.set(timed)
+            self._switch.set(timed)
             torch.manual_seed(0)  # Every turn then has the same order and the same crops.
-            paired.seconds(run, repeats // 4)  # The interpreter adapts to the changed code.
-            return paired.seconds(run, repeats)
+            if seconds < TURN_SECONDS / 4:  # The interpreter adapts to the changed code.
+                session.time_passes(TURN_SECONDS / 4)
+            return self._seconds(session)
 
         ratios, deadline = [], time.monotonic() + budget
         for ratio in paired.ratios(turn):
@@ -167,8 +187,12 @@ def main() -> None:
                 job = Job(SimpleNamespace(**shape), Path(folder), options.data.resolve())
                 try:
                     prepare(row, job, hosts, 600)
-                    with closing(host.fork(600 + options.seconds, Trial, row.name)) as trial:
-                        setting, ratios = trial.call("measure", job, options.seconds)
+                    start = partial(host.fork, 600 + options.seconds, Trial, row.name, job)
+                    if row.fresh:
+                        with closing(start()) as trial:
+                            host.preload(trial.call("imported"))
+                    with closing(start()) as trial:
+                        setting, ratios = trial.call("measure", options.seconds)
                 except Unavailable as error:
                     print(f"{row.name} is absent: {error}", flush=True)
                     continue
