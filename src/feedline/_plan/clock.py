@@ -11,8 +11,10 @@ from collections import defaultdict
 
 SHARE_SPENT_ON_TIMING = 0.001
 _SECONDS_TO_TIME_A_UNIT, _SECONDS_TO_TIME_AN_ITEM = 1e-5, 5e-7
-#: A sample ends with the unit in which it has timed about this many items.
-_SAMPLE_ITEMS = 512
+#: A task with more items than the second figure is cut, so that a sample has about the first.
+_SAMPLE_ITEMS, _ITEMS_WORTH_A_CUT = 512, 4096
+#: Work on whole columns, such as tokenizing, pays this much for each further call.
+_SECONDS_TO_CUT_COLUMNS = 3e-3
 
 
 class Clock:
@@ -30,9 +32,13 @@ class Clock:
         self._given: defaultdict[str, float] = defaultdict(float)
         self._reported = 0.0
 
-    def begin_sample(self) -> int:
-        """Returns how many positions it should have."""
-        wanted = _SAMPLE_ITEMS * self._size // max(1, self._items)
+    def begin_sample(self, task: int = 1, on_columns: bool = False) -> int:
+        """Returns how many positions it should have, of the `task` that are fetched together."""
+        wanted = max(1, _SAMPLE_ITEMS * self._size // max(1, self._items))
+        if task * _SAMPLE_ITEMS <= wanted * _ITEMS_WORTH_A_CUT:
+            wanted = task
+        elif on_columns and self._size:
+            self.due += _SECONDS_TO_CUT_COLUMNS / SHARE_SPENT_ON_TIMING
         self._earlier = self._estimate()
         self._latest.clear()
         self.positions = self._size = self._items = 0

@@ -85,7 +85,7 @@ def _stage(stage: Stage, place: str, copies: str, workers: str) -> Step:
         why = stage.stays or ("there are no workers" if place == _MAIN else "stays in its lane")
         return Step(names, place, copies, f"serial: {why}")
     how = "indexed, so positions are picked before loading" if stage.indexed else "stateless"
-    if any(node._tabular for node in stage.operators):
+    if stage.on_columns:
         how += "; runs on whole columns"
     return Step(names, workers, "in each worker", f"parallel: {how}")
 

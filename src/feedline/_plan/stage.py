@@ -106,6 +106,10 @@ class Stage(Operator):
         return bool(getattr(self.top, "_collates", False))
 
     @cached_property
+    def on_columns(self) -> bool:
+        return any(operator._tabular for operator in self.operators)
+
+    @cached_property
     def fetches_whole_tasks(self) -> bool:
         """Not if an operator would then run users' code of one unit under another's seed."""
         ahead = (op.inputs[0] for op in self.operators if getattr(op, "_reads_ahead", False))
@@ -164,7 +168,8 @@ def compute(
             end = units[-1][1] if at_once else stop  # type: ignore[index]
             trace.seconds = defaultdict(float) if careful else None
             if clock and clock.total >= clock.due:
-                trace.seconds, wanted = defaultdict(float), start + max(1, clock.begin_sample())
+                trace.seconds = defaultdict(float)
+                wanted = start + clock.begin_sample(end - start if at_once else 1, stage.on_columns)
                 if at_once and wanted < end:
                     end = next(later[1] for later in units if later[1] >= wanted)
             if indexed is not None and at_once:
