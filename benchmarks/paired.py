@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 
 
-def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
-    for _ in range(repeats):
-        work()
+    work()
     return time.perf_counter() - began
 
 

@@ -150,7 +150,7 @@ class DataFrame(Operators):
             _check_names((key,), self._columns)
             return self._columns[key]
         if isinstance(key, slice):
-            return DataFrame({name: values[key] for name, values in self._columns.items()})
+            return self._each(lambda values: values[key])
         if isinstance(key, Integral):
             return tuple(values[key] for values in self._columns.values())
         if isinstance(key, list) and key and isinstance(key[0], str):
